@@ -1,0 +1,66 @@
+"""Exact machine unlearning for PyTorch Lightning: train on a small core, and erase from it on request."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torch_unlearn.audit.run import audit_checkpoint as audit_checkpoint
+    from torch_unlearn.checkpoint.export import export_checkpoint as export_checkpoint
+    from torch_unlearn.checkpoint.forget import reselect_checkpoint as reselect_checkpoint
+    from torch_unlearn.checkpoint.forget import unlearn_checkpoint as unlearn_checkpoint
+    from torch_unlearn.checkpoint.verify import verify_checkpoint as verify_checkpoint
+    from torch_unlearn.core.bbq import BBQ as BBQ
+    from torch_unlearn.core.classifier import CoreSetClassifier as CoreSetClassifier
+    from torch_unlearn.core.general_bbq import GeneralBBQ as GeneralBBQ
+    from torch_unlearn.core.laws import check_sampler as check_sampler
+    from torch_unlearn.core.oracles import KernelRidge as KernelRidge
+    from torch_unlearn.core.oracles import Oracle as Oracle
+    from torch_unlearn.core.pool import Pool as Pool
+    from torch_unlearn.core.receipt import Receipt as Receipt
+    from torch_unlearn.core.samplers import Budgeted as Budgeted
+    from torch_unlearn.core.samplers import Sampler as Sampler
+    from torch_unlearn.core.samplers import Uniform as Uniform
+    from torch_unlearn.data.encoders import PretrainedEncoder as PretrainedEncoder
+    from torch_unlearn.data.images import ImageFolder as ImageFolder
+    from torch_unlearn.data.images import vision_dataset as vision_dataset
+    from torch_unlearn.errors import PendingError as PendingError
+    from torch_unlearn.errors import UnlearningError as UnlearningError
+    from torch_unlearn.plugin.callback import SelectiveSampling as SelectiveSampling
+    from torch_unlearn.plugin.datamodule import UnlearningDataModule as UnlearningDataModule
+    from torch_unlearn.plugin.networks import ImageClassifier as ImageClassifier
+    from torch_unlearn.plugin.probe import LinearProbe as LinearProbe
+
+# Names load on first use, so that the classifier does not wait for Lightning, nor `--help` for torch.
+_MODULES = {
+    "audit.run": ["audit_checkpoint"],
+    "checkpoint.export": ["export_checkpoint"],
+    "checkpoint.forget": ["reselect_checkpoint", "unlearn_checkpoint"],
+    "checkpoint.verify": ["verify_checkpoint"],
+    "core.bbq": ["BBQ"],
+    "core.classifier": ["CoreSetClassifier"],
+    "core.general_bbq": ["GeneralBBQ"],
+    "core.laws": ["check_sampler"],
+    "core.oracles": ["KernelRidge", "Oracle"],
+    "core.pool": ["Pool"],
+    "core.receipt": ["Receipt"],
+    "core.samplers": ["Budgeted", "Sampler", "Uniform"],
+    "data.encoders": ["PretrainedEncoder"],
+    "data.images": ["ImageFolder", "vision_dataset"],
+    "errors": ["PendingError", "UnlearningError"],
+    "plugin.callback": ["SelectiveSampling"],
+    "plugin.datamodule": ["UnlearningDataModule"],
+    "plugin.networks": ["ImageClassifier"],
+    "plugin.probe": ["LinearProbe"],
+}
+_HOMES = {name: module for module, names in _MODULES.items() for name in names}
+__all__ = sorted(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""Evidence of what was forgotten and what it cost."""

@@ -1,0 +1,1 @@
+"""Forgetting from, verifying and exporting a checkpoint file."""

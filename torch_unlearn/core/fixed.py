@@ -1,0 +1,62 @@
+"""Fixed-point rows.
+
+A row of d features is stored as d + 2 int16 values: its direction, the logarithm of its length, and a constant.
+Each row is scaled by itself alone, and every rounded sum is a sum of integers, so a row does not depend on the
+other rows, on its place in a batch or on the number of threads.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+ONE = 2**14
+EXTRA = 2
+# A doubling of the length moves the length column by this much; lengths outside 2**±OCTAVES are clipped.
+PER_OCTAVE = 2**10
+OCTAVES = 31
+_FINE = 2**18
+
+
+def block_rows(columns: int, device: torch.device) -> int:
+    """How many rows to work on at once: a block that fits a CPU's cache, or that keeps a GPU busy."""
+    return max(256, 2 ** (19 if device.type == "cpu" else 25) // columns)
+
+
+def quantize(features: Tensor) -> Tensor:
+    """(n, d) features to (n, d + 2) int16 rows. A row that is not finite gets 0 in place of its constant."""
+    features = features.to(torch.float64 if features.dtype == torch.float64 else torch.float32)
+    peak = torch.maximum(features.amax(1, keepdim=True), -features.amin(1, keepdim=True))
+    finite = peak.isfinite()
+    blank = peak == 0
+    fine = (features / peak.masked_fill(blank, 1)).mul_(_FINE).round_()
+    # The squares are integers with a sum below 2**53, so the order of summation cannot matter.
+    length = torch.linalg.vector_norm(fine, dim=1, keepdim=True, dtype=torch.float64).masked_fill_(blank, 1)
+    level = (length * peak / _FINE).log2().clamp_(-OCTAVES, OCTAVES).masked_fill_(blank, 0)
+    rows = torch.empty(len(features), features.shape[1] + EXTRA, dtype=torch.int16, device=features.device)
+    rows[:, :-EXTRA] = fine.mul_((ONE / length).to(fine.dtype)).round_()
+    rows[:, -2:-1] = level.mul_(PER_OCTAVE).round_()
+    rows[:, -1:] = finite * ONE
+    return rows
+
+
+def dequantize(rows: Tensor) -> Tensor:
+    """The features that the rows stand for, in float64, to about three digits."""
+    steps = torch.arange(PER_OCTAVE, dtype=torch.float64).div(PER_OCTAVE).exp2().to(rows.device)
+    level = rows[:, -2:-1].long()
+    # A table and a power of two give the same bits wherever the row stands; a vectorised exp2 need not.
+    return torch.ldexp(rows[:, :-EXTRA] * steps[level % PER_OCTAVE], level // PER_OCTAVE) / ONE
+
+
+def to_grid(matrix: Tensor, bits: int) -> tuple[Tensor, float]:
+    """Integers of at most `bits` bits, and the unit that turns them back into about `matrix`."""
+    unit = max(float(matrix.amax()), -float(matrix.amin()), 1e-300) / 2**bits
+    return (matrix / unit).round_(), unit
+
+
+@contextmanager
+def full_precision(device: torch.device) -> Iterator[None]:
+    """Shield a computation from the caller's autocast, gradient and inference modes."""
+    with torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, enabled=False):
+        yield

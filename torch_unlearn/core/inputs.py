@@ -1,0 +1,77 @@
+"""Checks on the features and labels that a `CoreSetClassifier` is given."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torch_unlearn.core import limits
+from torch_unlearn.core.fixed import OCTAVES
+from torch_unlearn.core.ids import Id, dataset_ids, id_order
+from torch_unlearn.core.pool import Pool, as_tensor, check_finite, quantize_all
+from torch_unlearn.errors import UnlearningError
+
+_SHORTEST, _LONGEST = 2.0**-OCTAVES, 2.0**OCTAVES
+
+
+def make_pool(features: Any, labels: Any, ids: Any, num_classes: int | None, device: torch.device) -> tuple[Pool, int]:
+    """The pool of an (n, d) tensor or array, and the number of classes."""
+    if not isinstance(features, Tensor):
+        features = np.asarray(features)
+    real = not features.is_complex() if isinstance(features, Tensor) else features.dtype.kind in "biuf"
+    if features.ndim != 2 or 0 in features.shape or not real:
+        raise UnlearningError(
+            f"The features must be a non-empty (examples, features) matrix of real numbers, but have shape "
+            f"{tuple(features.shape)} and type {features.dtype}. Flatten or embed each example first."
+        )
+    limits.check_examples(len(features))
+    limits.check_features(features.shape[1])
+    ids = dataset_ids(ids, len(features))
+    labels = check_labels(labels, ids, num_classes)
+    order = id_order(ids)
+    ids = [ids[position] for position in order]
+    rows = quantize_all(features, order, device)
+    check_finite(rows, ids)
+    return Pool(ids, labels[torch.from_numpy(np.array(order))].to(device), rows, device), num_classes or int(
+        labels.max()
+    ) + 1
+
+
+def check_labels(labels: Any, ids: list[Id], num_classes: int | None) -> Tensor:
+    """Labels as int64 class numbers."""
+    values = labels.cpu().numpy() if isinstance(labels, Tensor) else np.asarray(labels)
+    if values.shape != (len(ids),):
+        raise UnlearningError(f"Got labels of shape {values.shape} for {len(ids):,} examples. Pass one for each.")
+    if values.dtype.kind not in "biuf" or not np.array_equal(values, np.floor(values)):
+        raise UnlearningError(f"The labels must be whole class numbers, but are {values.dtype} values: {values[:3]}.")
+    bad = np.flatnonzero((values < 0) | (values >= (num_classes or np.inf)))
+    if len(bad):
+        allowed = f"0 to {num_classes - 1}" if num_classes else "from 0 up"
+        raise UnlearningError(
+            f"Label {values[bad[0]]} of id {ids[bad[0]]!r} is out of range: classes are numbered {allowed}. "
+            "Renumber the labels, or raise num_classes."
+        )
+    limits.check_classes(int(min(values.max(initial=0).item(), 2**62)) + 1)
+    return torch.from_numpy(values.astype(np.int64))
+
+
+def measure(features: Any, width: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Float32 features to predict from, and their lengths, brought into the range that stored rows have."""
+    if type(features) is not Tensor or features.dtype != torch.float32 or features.device != device:
+        features = as_tensor(features).to(device, torch.float32)
+    if features.shape[-1:] != (width,):
+        raise UnlearningError(f"Expected {width} features an example, as at training, but got {tuple(features.shape)}.")
+    length = torch.linalg.vector_norm(features, 2, -1, True)
+    count = length.numel()
+    if count == 0:
+        return features, length
+    least, most = (length.item(),) * 2 if count == 1 else (bound.item() for bound in length.aminmax())
+    if least >= _SHORTEST and most <= _LONGEST:
+        return features, length
+    if not features.isfinite().all():
+        raise UnlearningError("The features hold NaN or infinity, so they have no prediction. Repair those examples.")
+    true = torch.linalg.vector_norm(features, 2, -1, True, dtype=torch.float64)
+    true = true.masked_fill(true == 0, 1)
+    clipped = true.clamp(_SHORTEST, _LONGEST)
+    return (features * (clipped / true)).float(), clipped.float()

@@ -1,0 +1,139 @@
+"""The pool: the fixed-point rows that a sampler chooses from, for as long as selection lasts."""
+
+import os
+import tempfile
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from torch_unlearn.core import fixed
+from torch_unlearn.core.group import ALONE, Group
+from torch_unlearn.core.ids import Id, mix, words
+from torch_unlearn.core.limits import check_features
+from torch_unlearn.errors import UnlearningError, some
+
+IN_MEMORY_BYTES = 3 * 2**29
+BATCH = 64
+
+
+@dataclass(frozen=True)
+class Pool:
+    """Examples in the order of their ids. A *position* is a place in that order.
+
+    Under `ddp` every rank has all ids and labels, and the rows of its own share only.
+    """
+
+    ids: list[Id]
+    labels: Tensor
+    rows: Tensor
+    device: torch.device
+    group: Group = ALONE
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    @property
+    def share(self) -> slice:
+        return self.group.share(len(self))
+
+    @cached_property
+    def words(self) -> NDArray[np.uint64]:
+        return words(self.ids)
+
+    def shuffled(self, seed: int) -> Tensor:
+        """All positions, ordered by a seeded hash of their ids. Two examples keep their order in any pool."""
+        return torch.from_numpy(np.argsort(mix(self.words, seed))).to(self.device)
+
+    def features(self, positions: Tensor | None = None) -> Tensor:
+        """The features of some examples or of all, in float64."""
+        return fixed.dequantize(self.take(torch.arange(len(self)) if positions is None else positions))
+
+    def take(self, positions: Tensor) -> Tensor:
+        """The rows at `positions`, from whichever rank has them. Every rank must ask for the same."""
+        if self.group.size == 1:
+            return self.local(positions)
+        mine = (positions >= self.share.start) & (positions < self.share.stop)
+        rows = self.group.cat(self.local(positions[mine] - self.share.start))
+        return rows[self.group.cat(mine.nonzero()[:, 0]).argsort()]
+
+    def local(self, index: Tensor) -> Tensor:
+        """Rows of this rank's share, on the device that does the arithmetic."""
+        return self.rows.index_select(0, index.to(self.rows.device)).to(self.device)
+
+    def whole(self) -> "Pool":
+        """The same pool with every row on every rank."""
+        return Pool(self.ids, self.labels, self.group.cat(self.rows), self.device)
+
+
+def allocate(count: int, features: int, device: torch.device) -> Tensor:
+    """Room for `count` rows: on the device if they fit, else in a scratch file that has no name."""
+    check_features(features)
+    shape = (count, features + fixed.EXTRA)
+    size = 2 * shape[0] * shape[1]
+    if device.type == "cuda" and size <= torch.cuda.mem_get_info(device)[0] // 2:
+        return torch.empty(shape, dtype=torch.int16, device=device)
+    if size <= IN_MEMORY_BYTES:
+        return torch.from_numpy(np.empty(shape, dtype=np.int16))
+    try:
+        # The system frees a file without a name when its mapping goes, even if the process is killed.
+        with tempfile.TemporaryFile() as scratch:
+            if hasattr(os, "posix_fallocate"):
+                os.posix_fallocate(scratch.fileno(), 0, size)
+            return torch.from_numpy(np.memmap(scratch, dtype=np.int16, mode="w+", shape=shape))
+    except OSError as error:
+        raise UnlearningError(
+            f"The pool needs {size / 1e9:.1f} GB of scratch space in {tempfile.gettempdir()}: {error}. "
+            "Point TMPDIR at a disk with room."
+        ) from error
+
+
+def as_tensor(block: Any) -> Tensor:
+    # The copy lets read-only, reversed and byte-swapped arrays through.
+    if isinstance(block, np.ndarray):
+        return torch.from_numpy(block.astype(np.float64 if block.dtype == np.float64 else np.float32))
+    return torch.as_tensor(block)
+
+
+def quantize_all(features: Any, order: list[int], device: torch.device) -> Tensor:
+    """The rows of a tensor or a (memory-mapped) array, put in `order`. The input is read once, front to back."""
+    count, width = features.shape
+    rows = allocate(count, width, device)
+    places = None if order == list(range(count)) else torch.tensor(order, device=rows.device).argsort()
+    step = fixed.block_rows(width, device)
+    for start in range(0, count, step):
+        part = slice(start, start + step)
+        block = fixed.quantize(as_tensor(features[part]).detach().to(device)).to(rows.device)
+        rows[part if places is None else places[part]] = block
+    return rows
+
+
+def check_finite(rows: Tensor, ids: list[Id]) -> None:
+    bad = (rows[:, -1] == 0).nonzero()[:, 0].tolist()
+    if bad:
+        raise UnlearningError(
+            f"The features of these ids hold NaN or infinity: {some([ids[i] for i in bad])}. "
+            "No model can be fitted to them: repair or drop those examples."
+        )
+
+
+def seating(id_words: NDArray[np.uint64]) -> NDArray[np.int64]:
+    """A (batches, BATCH) table of positions, with -1 for an empty seat.
+
+    Floating-point kernels can round differently with the shape of a batch and with a row's place in it. Here the
+    shape is fixed and an example's seat follows from its id, so its result cannot depend on the other examples.
+    """
+    seats = (mix(id_words, 0) % np.uint64(BATCH)).astype(np.int64)
+    order = np.argsort(seats, kind="stable")
+    table = np.full((np.bincount(seats, minlength=1).max(), BATCH), -1)
+    table[rank_in_run(seats[order]), seats[order]] = order
+    return table
+
+
+def rank_in_run(ascending: NDArray[np.int64]) -> NDArray[np.int64]:
+    """For each sorted value, how many equal values stand before it."""
+    return np.arange(len(ascending)) - np.searchsorted(ascending, ascending)

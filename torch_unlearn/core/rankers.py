@@ -1,0 +1,105 @@
+"""Margins and widths of a pool's rows under an oracle fitted to the rows queried so far.
+
+Law 1 needs both to be the same bits whatever other rows the pool holds.
+"""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from torch_unlearn.core import fixed, ridge
+from torch_unlearn.core.oracles import Oracle
+from torch_unlearn.core.pool import Pool, seating
+
+_SLACK = 1.001
+
+
+def top_gap(scores: Tensor) -> Tensor:
+    """The gap between the two largest entries in each column of a (classes, n) matrix, which is overwritten."""
+    if len(scores) < 2:
+        return scores.new_zeros(scores.shape[1])
+    best, where = scores.max(0, keepdim=True)
+    return best[0] - scores.scatter_(0, where, -math.inf).amax(0)
+
+
+class RidgeRanker:
+    """Rounds the oracle's matrices to integers, so that every product with a row is an exact sum of integers."""
+
+    def __init__(self, pool: Pool) -> None:
+        self.pool = pool
+        columns = pool.rows.shape[1]
+        self.statistics = ridge.Statistics(columns, int(pool.labels.max()) + 1, pool.device)
+        self.stale = torch.full((len(pool.rows),), math.inf, dtype=torch.float64, device=pool.device)
+        self.penalty = 0.0
+        self.buffer = self.stale.new_empty(fixed.block_rows(columns, pool.device), columns)
+
+    def learn(self, positions: Tensor) -> None:
+        rows = self.pool.take(positions)
+        self.statistics.add(rows, self.pool.labels[positions])
+        solution = ridge.solve(self.statistics)
+        weight = torch.cat((solution.weight, solution.bias[None] / fixed.ONE))
+        self.weight, self.weight_unit = fixed.to_grid(weight.T.contiguous(), 30)
+        self.whitener, self.whitener_unit = fixed.to_grid(ridge.whitener(solution), 30)
+        # More rows only shrink a width. A penalty that falls by a factor r can widen it by √r.
+        if solution.penalty < self.penalty:
+            self.stale *= math.sqrt(self.penalty / solution.penalty)
+        self.penalty = solution.penalty
+        latest = rows[:: -(-len(rows) // 32)].double() @ self.whitener
+        leverage = min(float(latest.mul_(self.whitener_unit).square_().sum(1).mean()), 0.99)
+        # Widths are capped at the typical one of the latest queried rows, had they been left out. The cap keeps
+        # outliers from crowding the core, and bounds the width of a row that was never measured.
+        self.cap = math.sqrt(leverage / (1 - leverage))
+
+    def _blocks(self, index: Tensor, measure: Callable[[Tensor], Tensor]) -> Tensor:
+        parts = index.split(len(self.buffer))
+        return torch.cat([measure(self.buffer[: len(part)].copy_(self.pool.local(part))) for part in parts])
+
+    def margins(self, index: Tensor) -> Tensor:
+        return self._blocks(index, lambda block: top_gap(self.weight @ block.T)).mul_(self.weight_unit)
+
+    def width_bounds(self, index: Tensor) -> Tensor:
+        return self.stale[index].clamp_max_(self.cap)
+
+    def widths(self, index: Tensor) -> Tensor:
+        # On this grid the sum of squares is exact for every width that the cap lets through.
+        unit = self.cap / 2**24
+        scale = self.whitener_unit / unit
+        widths = self._blocks(index, lambda block: (block @ self.whitener).mul_(scale).round_().square_().sum(1))
+        widths.sqrt_().clamp_min_(1).mul_(unit)
+        self.stale[index] = widths * _SLACK
+        return widths.clamp_max_(self.cap)
+
+
+class OracleRanker:
+    """Asks any `Oracle`, in batches of a fixed shape with a fixed seat for each example."""
+
+    cap = math.inf
+
+    def __init__(self, pool: Pool, oracle: Oracle) -> None:
+        self.pool, self.oracle = pool, oracle
+        self.rows, self.labels = pool.rows[:0].to(pool.device), pool.labels[:0]
+
+    def learn(self, positions: Tensor) -> None:
+        self.rows = torch.cat((self.rows, self.pool.take(positions)))
+        self.labels = torch.cat((self.labels, self.pool.labels[positions]))
+        present, labels = self.labels.unique(return_inverse=True)
+        self.predictor = self.oracle.fit(fixed.dequantize(self.rows), labels, len(present))
+
+    def _seated(self, index: Tensor, measure: Callable[[Tensor], Tensor]) -> Tensor:
+        values = torch.empty(len(index), dtype=torch.float64, device=self.pool.device)
+        table = torch.from_numpy(seating(self.pool.words[self.pool.share][index.cpu().numpy()]))
+        for seats in table.to(index.device):
+            measured = measure(fixed.dequantize(self.pool.local(index[seats])))
+            values[seats[seats >= 0]] = measured[seats >= 0].double()
+        return values
+
+    def margins(self, index: Tensor) -> Tensor:
+        return self._seated(index, lambda features: top_gap(self.predictor.scores(features).T.clone()))
+
+    def width_bounds(self, index: Tensor) -> Tensor:
+        return torch.full_like(index, math.inf, dtype=torch.float64)
+
+    def widths(self, index: Tensor) -> Tensor:
+        return self._seated(index, self.predictor.widths).clamp_min_(1e-300)

@@ -1,0 +1,136 @@
+"""Ridge regression on one-hot targets, from exact integer statistics."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from torch_unlearn.core import fixed
+from torch_unlearn.core.fixed import ONE, PER_OCTAVE
+
+# The score of a class that has no example in the core. It is finite so that losses stay finite.
+ABSENT = -1e4
+# How much of a class's excess share of the core is taken off its score.
+BALANCE = 0.75
+
+
+class Statistics:
+    """XᵀX and YᵀX of a set of rows. They are integers held in float64."""
+
+    def __init__(self, columns: int, num_classes: int, device: torch.device) -> None:
+        self.gram = torch.zeros(columns, columns, dtype=torch.float64, device=device)
+        self.sums = torch.zeros(num_classes, columns, dtype=torch.float64, device=device)
+
+    def add(self, rows: Tensor, labels: Tensor, sign: int = 1) -> None:
+        # Integer sums are exact, so subtracting a row leaves no trace of it.
+        step = 4 * fixed.block_rows(rows.shape[1], rows.device)
+        for start in range(0, len(rows), step):
+            block = rows[start : start + step].double()
+            self.gram.addmm_(block.T, block, alpha=sign)
+            self.sums.index_add_(0, labels[start : start + step], block, alpha=sign)
+
+    @property
+    def counts(self) -> Tensor:
+        return self.sums[:, -1] / ONE
+
+
+@dataclass(frozen=True)
+class Solution:
+    """scores = (row without its constant) @ weight + bias, for the classes that are `present`."""
+
+    weight: Tensor
+    bias: Tensor
+    present: Tensor
+    share: Tensor
+    mean: Tensor
+    factor: Tensor
+    count: float
+    penalty: float
+
+
+def choose_penalty(scatter: Tensor, count: float) -> float:
+    """The variance of a row, times a twentieth of the effective dimension tr(C)² / tr(C²), kept within [1/4, 4].
+
+    Where a few directions hold most of the variance, the useful ones are small and a light penalty keeps them.
+    The rule costs one pass over the scatter matrix, so it can follow every deletion.
+    """
+    trace, size = float(scatter.trace()), float(torch.linalg.vector_norm(scatter))
+    dimension = (trace / size) ** 2 if size else 0.0
+    # The floor is the size of the rounding to fixed point. It keeps a core of equal rows solvable.
+    return max(trace / count * min(max(dimension / 20, 0.25), 4.0), 1.0)
+
+
+def solve(statistics: Statistics, penalty: float | None = None) -> Solution:
+    """Ridge with a free intercept, for statistics of at least one row."""
+    counts = statistics.counts
+    present = counts.nonzero()[:, 0]
+    count = float(counts.sum())
+    total = statistics.gram[-1, :-1] / ONE
+    mean, share = total / count, counts[present] / count
+    scatter = torch.addr(statistics.gram[:-1, :-1], total, mean, alpha=-1)
+    if penalty is None:
+        penalty = choose_penalty(scatter, count)
+    scatter.diagonal().add_(penalty)
+    factor = torch.linalg.cholesky(scatter.T, upper=True)
+    moments = torch.addr(statistics.sums[present, :-1], share, total, alpha=-1).T
+    half = torch.linalg.solve_triangular(factor.T, moments, upper=False)
+    weight = torch.linalg.solve_triangular(factor, half, upper=True)
+    return Solution(weight, share - mean @ weight, present, share, mean, factor, count, penalty)
+
+
+def whitener(solution: Solution) -> Tensor:
+    """The matrix M for which ‖row @ M‖² is xᵀA⁻¹x, where x is the whole row, with its constant."""
+    size = len(solution.factor)
+    matrix = torch.eye(size + 1, dtype=torch.float64, device=solution.factor.device)
+    matrix[-1, :-1] = -solution.mean / ONE
+    matrix[:, :-1] = torch.linalg.solve_triangular(solution.factor, matrix[:, :-1], upper=True, left=False)
+    matrix[-1, -1] = solution.count**-0.5 / ONE
+    return matrix
+
+
+def balanced_bias(solution: Solution) -> Tensor:
+    """The bias less each class's excess share of the core, so that erasing much of a class does not bury it."""
+    return solution.bias - BALANCE * (solution.share - 1 / len(solution.share))
+
+
+def head_weights(statistics: Statistics) -> tuple[Tensor, Tensor]:
+    """The float32 `weight` and `bias` that `score` takes. An empty core scores every class alike."""
+    classes, columns = statistics.sums.shape
+    weight = statistics.sums.new_zeros(classes, columns - 1, dtype=torch.float32)
+    if not statistics.gram[-1, -1]:
+        return weight, weight.new_zeros(classes)
+    solution = solve(statistics)
+    weight[solution.present] = (solution.weight.T * ONE).float()
+    weight[:, -1] *= PER_OCTAVE / ONE
+    bias = weight.new_full((classes,), ABSENT)
+    bias[solution.present] = balanced_bias(solution).float()
+    return weight, bias
+
+
+def score(features: Tensor, length: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """[x / ‖x‖, log₂ ‖x‖] @ weightᵀ + bias, for positive lengths ‖x‖."""
+    return torch.nn.functional.linear(torch.cat((features / length, length.log2()), -1), weight, bias)
+
+
+def leave_one_out(statistics: Statistics, rows: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's scores had it been left out at the same penalty, and its label among the classes present."""
+    solution = solve(statistics)
+    block = rows.double()
+    labels = torch.searchsorted(solution.present, labels)
+    targets = torch.nn.functional.one_hot(labels, len(solution.present))
+    leverage = (block @ whitener(solution)).square().sum(1, keepdim=True)
+    residual = targets - (block[:, :-1] @ solution.weight + solution.bias)
+    return targets - residual / (1 - leverage).clamp_min(1e-6) + balanced_bias(solution) - solution.bias, labels
+
+
+def fit_temperature(scores: Tensor, labels: Tensor) -> float:
+    """The T at which softmax(scores / T) is likeliest, by bisection on the slope of the convex loss."""
+    count, classes = scores.shape
+    # Smoothed targets (Platt, 1999) keep T away from zero when every row is classified correctly.
+    true = (scores.gather(1, labels[:, None]).sum() * count + scores.sum() / classes) / (count + 1)
+    low, high = 2.0**-10, 4.0
+    for _ in range(16):
+        middle = (low * high) ** 0.5
+        too_sharp = (scores.div(middle).softmax(1) * scores).sum() > true
+        low, high = (middle, high) if too_sharp else (low, middle)
+    return high

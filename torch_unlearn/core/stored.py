@@ -1,0 +1,111 @@
+"""The stored core: its rows, labels and ids, and their statistics."""
+
+import json
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from torch_unlearn.core.ids import Id, Lookalikes, keys
+from torch_unlearn.core.ridge import Statistics
+
+STATE_KEYS = ("rows", "labels", "ids", "gram", "sums")
+
+
+def pack(value: Any) -> Tensor:
+    """Plain data as a tensor, so that a state holds tensors alone."""
+    return torch.frombuffer(bytearray(json.dumps(value, separators=(",", ":")).encode()), dtype=torch.uint8).clone()
+
+
+def unpack(tensor: Tensor) -> Any:
+    return json.loads(tensor.cpu().numpy().tobytes())
+
+
+class StoredCore:
+    """Rows stay in their slots, in the order of their ids. An erased row's slot is zeroed."""
+
+    def __init__(self, rows: Tensor, labels: Tensor, ids: list[Id], statistics: Statistics) -> None:
+        self.rows, self.labels, self.statistics = rows, labels, statistics
+        self.slots = dict(zip(keys(ids), range(len(ids)), strict=True))
+        self._ids: list[Any] = list(ids)
+        self._checksums: NDArray[np.int32] | None = None
+        self.lookalikes = Lookalikes(self.slots)
+        self.signed = any(isinstance(k, int) and k < 0 for k in keys(ids[:1]))
+
+    @classmethod
+    def of(cls, rows: Tensor, labels: Tensor, ids: list[Id], num_classes: int) -> "StoredCore":
+        statistics = Statistics(rows.shape[1], num_classes, rows.device)
+        statistics.add(rows, labels)
+        return cls(rows, labels, ids, statistics)
+
+    @property
+    def ids(self) -> list[Id]:
+        return [id_ for id_ in self._ids if id_ is not None]
+
+    def survivors(self) -> tuple[Tensor, Tensor]:
+        """Copies of the rows and labels that are left. A view would carry the erased slots with it."""
+        index = self.rows[:, -1].nonzero()[:, 0]
+        return self.rows.index_select(0, index), self.labels.index_select(0, index)
+
+    def remove(self, erased: list[Id]) -> list[Id]:
+        """Erase the examples with these keys, and return the ids of surviving copies of them."""
+        slots = [self.slots.pop(k) for k in erased]
+        for k, slot in zip(erased, slots, strict=True):
+            self._ids[slot] = None
+            self.lookalikes.discard(k)
+        index = torch.from_numpy(np.array(slots, dtype=np.int64)).to(self.rows.device)
+        rows = self.rows.index_select(0, index)
+        self.statistics.add(rows, self.labels.index_select(0, index), sign=-1)
+        self.rows.index_fill_(0, index, 0)
+        self.labels.index_fill_(0, index, 0)
+        return self._copies(rows, slots)
+
+    def _copies(self, rows: Tensor, slots: list[int]) -> list[Id]:
+        if self._checksums is None:
+            self._checksums = _checksums(self.rows)
+        self._checksums[slots] = 0
+        suspects = np.flatnonzero(np.isin(self._checksums, _checksums(rows))).tolist()
+        if not suspects:
+            return []
+        gone = {row.tobytes() for row in rows.cpu().numpy()}
+        pairs = zip(suspects, self.rows[suspects].cpu().numpy(), strict=True)
+        return [self._ids[slot] for slot, row in pairs if row.tobytes() in gone]
+
+    def to(self, device: torch.device) -> None:
+        self.rows, self.labels = self.rows.to(device), self.labels.to(device)
+        self.statistics.gram, self.statistics.sums = self.statistics.gram.to(device), self.statistics.sums.to(device)
+
+    def state(self) -> dict[str, Tensor]:
+        rows, labels = self.survivors()
+        gram = self.statistics.gram.cpu().numpy()
+        return {
+            "rows": rows,
+            "labels": labels,
+            "ids": pack(self.ids),
+            "gram": torch.from_numpy(gram[_triangle(len(gram))].astype(np.int64)),
+            "sums": self.statistics.sums.long(),
+        }
+
+    @classmethod
+    def from_state(cls, state: dict[str, Tensor], device: torch.device) -> "StoredCore":
+        classes, columns = state["sums"].shape
+        statistics = Statistics(columns, classes, torch.device("cpu"))
+        gram, lower = statistics.gram.numpy(), _triangle(columns)
+        gram[lower] = gram.T[lower] = state["gram"].cpu().numpy()
+        statistics.sums.copy_(state["sums"])
+        core = cls(state["rows"].clone(), state["labels"].clone(), unpack(state["ids"]), statistics)
+        core.to(device)
+        return core
+
+
+def _triangle(size: int) -> NDArray[np.bool_]:
+    return np.tri(size, dtype=np.bool_)
+
+
+def _checksums(rows: Tensor) -> NDArray[np.int32]:
+    """Equal rows have equal checksums, and few others do."""
+    sample = rows.cpu().numpy()[:, :: -(-rows.shape[1] // 32)].astype(np.int32)
+    sums: NDArray[np.int32] = sample @ (np.arange(1, sample.shape[1] + 1, dtype=np.int32) ** 2 * 7919)
+    return sums

@@ -1,0 +1,31 @@
+"""The errors of the library. This module imports nothing heavy, so that the command starts quickly."""
+
+import importlib
+from collections.abc import Collection
+from itertools import islice
+from types import ModuleType
+
+
+class UnlearningError(RuntimeError):
+    """A refusal. Nothing was changed, and the message says why and what to do."""
+
+
+class PendingError(UnlearningError):
+    """A request was accepted and recorded, but could not be finished. The next request finishes it."""
+
+
+def some(values: Collection[object], limit: int = 5) -> str:
+    """The first few values, for a message."""
+    shown = ", ".join(repr(value) for value in islice(values, limit))
+    return shown if len(values) <= limit else f"{shown} and {len(values) - limit:,} more"
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Import a module that comes with one of the package's extras."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise UnlearningError(
+            f"This needs {module.partition('.')[0]}, which is not installed. "
+            f"In the torch_unlearn checkout, run: pip install '.[{extra}]'"
+        ) from error
