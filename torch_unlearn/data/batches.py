@@ -1,0 +1,106 @@
+"""Batches whose order and augmentation depend on the seed, the ids and the epoch, and on nothing else."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL.Image import Image
+from torch.utils.data import Dataset, DistributedSampler, default_collate
+
+from torch_unlearn.core.group import Group
+from torch_unlearn.core.ids import Id, mix
+from torch_unlearn.data.classes import Numbering
+from torch_unlearn.data.encoders import Encoder, image_tensor, prepare
+from torch_unlearn.data.rows import Rows
+from torch_unlearn.data.seeding import Dice
+
+
+class Ticket(NamedTuple):
+    """Asks for one batch. It carries the epoch, so that persistent workers need not be told."""
+
+    epoch: int
+    slots: list[int]
+
+
+def epoch_words(id_words: NDArray[np.uint64], seed: int, epoch: int) -> NDArray[np.uint64]:
+    return mix(mix(id_words, seed), epoch)
+
+
+@dataclass
+class Batches(Dataset[Any]):
+    """Some rows of a dataset, with class numbers as labels. With an `encoder`, they are (input, label) for it."""
+
+    rows: Rows
+    indices: Sequence[int]
+    ids: Sequence[Id]
+    words: NDArray[np.uint64]
+    numbering: Numbering
+    seed: int = 0
+    transform: Callable[[Any], Any] | None = None
+    collate: Callable[[list[Any]], Any] | None = None
+    encoder: Encoder | None = None
+    _reading: Dice = field(default_factory=Dice)
+    _collating: Dice = field(default_factory=Dice)
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def __getitem__(self, item: int | Ticket) -> Any:
+        if isinstance(item, Ticket):
+            return self.__getitems__(item.slots, item.epoch)
+        return self._reading.map(self._row, [item], self._seeds([item], 0))[0]
+
+    def __getitems__(self, slots: list[int], epoch: int = 0) -> Any:
+        seeds = self._seeds(slots, epoch)
+        rows = self._reading.map(self._row, slots, seeds)
+        if self.collate is None or self.encoder is not None:
+            return default_collate(rows)
+        return self._collating.map(self.collate, [rows], [seeds[0] ^ 1])[0]
+
+    def _seeds(self, slots: list[int], epoch: int) -> list[int]:
+        seeds: list[int] = mix(epoch_words(self.words[slots], self.seed, epoch), 1).tolist()
+        return seeds
+
+    def _row(self, slot: int) -> Any:
+        row = self.rows.read(self.indices[slot], self.ids[slot])
+        original, label = self.rows.split(row, self.ids[slot])
+        inputs = original if self.transform is None else self.transform(original)
+        number = self.numbering(label) if isinstance(label, str) else label
+        if self.encoder is not None:
+            return prepare(self.encoder, inputs), number
+        if isinstance(inputs, Image) and self.collate is None:
+            inputs = image_tensor(inputs)
+        if isinstance(label, str):
+            return self.rows.rebuild(row, inputs, number)
+        return row if inputs is original else self.rows.rebuild(row, inputs, row[self.rows.places(row)[1]])
+
+
+class Tickets(DistributedSampler[Ticket]):
+    """This rank's batches of an epoch. Being a DistributedSampler keeps Lightning from putting in its own."""
+
+    def __init__(self, batches: Batches, size: int, shuffle: bool, drop_last: bool, group: Group, epoch: int) -> None:
+        super().__init__(batches, group.size, group.rank, shuffle, batches.seed)
+        self.words, self.epoch = batches.words, epoch
+        # BatchNorm cannot train on one example: a lone one is read twice, and a last one joins the batch before it.
+        self.count = max(self.num_samples, min(size, 2))
+        self.stops = [*range(size, self.count + 1, size)]
+        rest = self.count % size
+        if not self.stops or (rest > 1 and not drop_last):
+            self.stops.append(self.count)
+        elif rest == 1 and not drop_last:
+            self.stops[-1] = self.count
+
+    def __len__(self) -> int:
+        return len(self.stops)
+
+    def __iter__(self) -> Iterator[Ticket]:
+        order = (
+            np.argsort(epoch_words(self.words, self.seed, self.epoch)) if self.shuffle else np.arange(len(self.words))
+        )
+        # Ranks must take equal numbers of steps, so the order wraps around to fill the last places.
+        mine = np.resize(order, self.count * self.num_replicas)[self.rank :: self.num_replicas].tolist()
+        return iter(
+            [Ticket(self.epoch, mine[start:stop]) for start, stop in zip([0, *self.stops], self.stops, strict=False)]
+        )

@@ -1,0 +1,133 @@
+"""Reading a dataset's rows as an input and a label."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from PIL.Image import Image
+from torch import Tensor
+from torch.utils.data import IterableDataset, Subset
+
+from torch_unlearn.core.ids import encode
+from torch_unlearn.errors import UnlearningError
+from torch_unlearn.store.probe_file import tensor_bytes
+
+INPUT_KEYS = ("pixel_values", "image", "img", "input", "inputs", "x", "features", "embedding", "data", "text")
+LABEL_KEYS = ("label", "labels", "target", "y", "class")
+FINGERPRINT = 16
+
+Label = int | str
+
+
+def check_dataset(dataset: Any, what: str) -> None:
+    if isinstance(dataset, IterableDataset) or not (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")):
+        raise UnlearningError(
+            f"The {what} is a {type(dataset).__name__}, which is iterable at most: an example cannot be read again "
+            "by its index. Pass a map-style dataset, with __getitem__ and __len__."
+        )
+    if len(dataset) == 0:
+        raise UnlearningError(f"The {what} is empty. Pass one with examples.")
+
+
+def unwrap(dataset: Any) -> tuple[Any, Sequence[int]]:
+    """The dataset under any `Subset`s, and the indices in it of the given dataset's examples."""
+    if not isinstance(dataset, Subset):
+        return dataset, range(len(dataset))
+    base, indices = unwrap(dataset.dataset)
+    return base, [indices[int(index)] for index in dataset.indices]
+
+
+def is_folder(dataset: Any) -> bool:
+    return all(hasattr(dataset, name) for name in ("root", "samples", "classes"))
+
+
+class Rows:
+    """A dataset whose rows are (input, label, ...) tuples or dicts."""
+
+    def __init__(self, dataset: Any, input_key: str | None = None, label_key: str | None = None) -> None:
+        self.dataset, self.keys = dataset, (input_key, label_key)
+        base, _ = unwrap(dataset)
+        # A folder's class numbers shift when a class is deleted, so its labels are read as names.
+        named = is_folder(base) and getattr(base, "target_transform", None) is None
+        self.folder_classes: list[str] | None = list(base.classes) if named else None
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Rows":
+        return self
+
+    def read(self, index: int, id_: object) -> Any:
+        try:
+            return self.dataset[index]
+        except Exception as error:
+            raise UnlearningError(f"Example {id_!r} cannot be read: {type(error).__name__}: {error}") from error
+
+    def places(self, row: Any) -> tuple[Any, Any]:
+        """Where a row has its input and its label."""
+        if isinstance(row, Mapping):
+            return _key(row, self.keys[0], INPUT_KEYS, "input"), _key(row, self.keys[1], LABEL_KEYS, "label")
+        if isinstance(row, tuple | list) and len(row) >= 2:
+            return 0, 1
+        raise UnlearningError(f"A row must be an (input, label) tuple or a dict, but one is {row!r:.80}.")
+
+    def split(self, row: Any, id_: object) -> tuple[Any, Label]:
+        input_at, label_at = self.places(row)
+        label = row[label_at]
+        if isinstance(label, Tensor | np.ndarray | np.generic) and label.reshape(-1).shape == (1,):
+            label = label.item()
+        if isinstance(label, str):
+            return row[input_at], str.__str__(label)
+        if not (isinstance(label, int) or (isinstance(label, float) and label.is_integer())):
+            raise UnlearningError(f"The label of {id_!r} is {label!r:.60}. A label is one class number or one name.")
+        return row[input_at], int(label) if self.folder_classes is None else self.folder_classes[int(label)]
+
+    def rebuild(self, row: Any, inputs: Any, label: Any) -> Any:
+        """The row with another input and label."""
+        input_at, label_at = self.places(row)
+        if isinstance(row, Mapping):
+            return {**row, input_at: inputs, label_at: label}
+        values = (inputs, label, *row[2:])
+        return type(row)(*values) if hasattr(row, "_fields") else type(row)(values)
+
+
+def input_of(row: Any) -> Any:
+    """The input of a row that need not have a label."""
+    return row[_key(row, None, INPUT_KEYS, "input") if isinstance(row, Mapping) else 0]
+
+
+def _key(row: Mapping[str, Any], chosen: str | None, usual: tuple[str, ...], what: str) -> str:
+    for name in (chosen,) if chosen else usual:
+        if name in row:
+            return name
+    raise UnlearningError(f"A row has the keys {list(row)}, and which is the {what} is unclear. Set `{what}_key`.")
+
+
+def fingerprint(inputs: Any, label: Label) -> bytes:
+    """A digest of an example, by which it is recognised later."""
+    digest = hashlib.sha256(encode(repr(label)))
+    _feed(digest, inputs)
+    return digest.digest()[:FINGERPRINT]
+
+
+def _feed(digest: Any, value: Any) -> None:
+    if isinstance(value, Tensor):
+        digest.update(str(tuple(value.shape)).encode())
+        digest.update(tensor_bytes(value))
+    elif isinstance(value, np.ndarray) and value.dtype != object:
+        digest.update(str(value.shape).encode() + value.tobytes())
+    elif isinstance(value, Image):
+        digest.update(f"{value.mode}{value.size}{value.getpalette()}".encode() + value.tobytes())
+    elif isinstance(value, Mapping):
+        for name, part in value.items():
+            _feed(digest, (name, part))
+    elif isinstance(value, list) and value and isinstance(value[0], int | float):
+        digest.update(repr(value).encode())
+    elif isinstance(value, tuple | list | np.ndarray):
+        for part in value:
+            _feed(digest, part)
+    elif isinstance(value, str | bytes | int | float | np.generic | None):
+        digest.update(encode(repr(value.item() if isinstance(value, np.generic) else value)))
+    else:
+        raise UnlearningError(
+            f"An input is a {type(value).__name__}. Inputs must be tensors, arrays, images, numbers or strings, "
+            "or lists and dicts of them."
+        )
