@@ -1,0 +1,60 @@
+"""An ordinary image classifier, for configs and recipes. Nothing in it knows about unlearning."""
+
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule
+from torch import Tensor, nn
+from torchmetrics.classification import MulticlassAccuracy
+
+
+def small_cnn(channels: int) -> nn.Sequential:
+    """Three convolutions and a hidden layer, for images of about 32 pixels."""
+    layers: list[nn.Module] = []
+    for before, after in ((channels, 16), (16, 32), (32, 64)):
+        layers += [nn.Conv2d(before, after, 3, padding=1, bias=False), nn.MaxPool2d(2, ceil_mode=True)]
+        layers += [nn.BatchNorm2d(after), nn.ReLU()]
+    return nn.Sequential(*layers, nn.Flatten(), nn.LazyLinear(128), nn.ReLU(), nn.Dropout(0.2))
+
+
+class ImageClassifier(LightningModule):
+    """A backbone and a linear layer, trained with AdamW on a one-cycle schedule. It logs `val_acc` and `test_acc`.
+
+    Args:
+        backbone: Turns images into features, such as a `PretrainedEncoder` to fine-tune. By default a small CNN.
+        channels: The small CNN's input channels.
+    """
+
+    def __init__(
+        self, num_classes: int = 10, backbone: nn.Module | None = None, channels: int = 3, lr: float = 3e-3
+    ) -> None:
+        super().__init__()
+        self.save_hyperparameters(ignore=["backbone"], logger=False)
+        self.backbone, self.lr = small_cnn(channels) if backbone is None else backbone, lr
+        self.head = nn.LazyLinear(num_classes)
+        self.val_acc, self.test_acc = (MulticlassAccuracy(num_classes, average="micro") for _ in range(2))
+        self.to(memory_format=torch.channels_last)
+
+    def forward(self, images: Tensor) -> Tensor:
+        scores: Tensor = self.head(self.backbone(images.contiguous(memory_format=torch.channels_last)))
+        return scores
+
+    def training_step(self, batch: Any, batch_idx: int) -> Tensor:
+        return nn.functional.cross_entropy(self(batch[0]), batch[1])
+
+    def validation_step(self, batch: Any, batch_idx: int) -> None:
+        self.val_acc.update(self(batch[0]), batch[1])
+        self.log("val_acc", self.val_acc, prog_bar=True)
+
+    def test_step(self, batch: Any, batch_idx: int) -> None:
+        self.test_acc.update(self(batch[0]), batch[1])
+        self.log("test_acc", self.test_acc)
+
+    def predict_step(self, batch: Any, batch_idx: int) -> Tensor:
+        return self.forward(batch[0]).softmax(1)
+
+    def configure_optimizers(self) -> Any:
+        optimizer = torch.optim.AdamW(self.parameters(), self.lr, weight_decay=0.05)
+        steps = max(int(self.trainer.estimated_stepping_batches), 4)
+        schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, self.lr, total_steps=steps)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}

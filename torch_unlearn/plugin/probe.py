@@ -1,0 +1,125 @@
+"""A frozen encoder under the ridge head."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from lightning.pytorch import LightningModule
+from torch import Tensor, nn
+from torchmetrics import MeanMetric
+
+from torch_unlearn.core.classifier import CoreSetClassifier
+from torch_unlearn.core.fixed import full_precision
+from torch_unlearn.core.limits import check_count
+from torch_unlearn.data.encoders import BuiltinEncoder, encode
+from torch_unlearn.data.rows import Rows, input_of
+from torch_unlearn.errors import UnlearningError
+from torch_unlearn.store import files
+from torch_unlearn.store.catalogue import refuse_stale
+from torch_unlearn.store.ledger import Ledger
+from torch_unlearn.store.record import KEY, Record
+from torch_unlearn.store.stale import open_checkpoint
+
+
+class LinearProbe(LightningModule):
+    """A classifier that is fitted in one pass and forgets in milliseconds, without its dataset or its encoder.
+
+    It logs `val_acc`, `val_loss`, `test_acc` and `test_loss`, and `predict` gives probabilities.
+
+    Args:
+        encoder: Turns a batch of inputs into features, and must never have seen this data. With None, vectors are
+            used as they are, and images get a built-in encoder.
+    """
+
+    def __init__(self, encoder: nn.Module | None = None, num_classes: int = 10) -> None:
+        super().__init__()
+        self.head = CoreSetClassifier(num_classes=num_classes)
+        check_count(self.head.num_classes, "num_classes")
+        self.num_classes = int(num_classes)
+        self.save_hyperparameters({"num_classes": self.num_classes}, logger=False)
+        self.encoder = BuiltinEncoder() if encoder is None else encoder
+        if isinstance(self.encoder, nn.Module):
+            self.encoder.requires_grad_(False)
+        # ddp refuses a model without a trainable parameter, and ModelCheckpoint waits for an optimizer step.
+        self.anchor = nn.Parameter(torch.zeros(()))
+        self.metrics = nn.ModuleDict(
+            {f"{stage}_{name}": MeanMetric() for stage in ("val", "test") for name in ("acc", "loss")}
+        )
+        self.record: Record | None = None
+        self.loaded_from: Path | None = None
+
+    @property
+    def classes(self) -> list[str | None] | None:
+        """Class names by number, where labels are names. A class with no example in the core has None."""
+        return self.record.manifest.classes if self.record else None
+
+    def forward(self, inputs: Any) -> Tensor:
+        """(n, classes) scores of a batch."""
+        with full_precision(self.head.device):
+            scores: Tensor = self.head(encode(self.encoder, inputs, self.head.device))
+            return scores
+
+    def predict_proba(self, inputs: Any) -> Tensor:
+        """(n, classes) probabilities of a batch."""
+        with full_precision(self.head.device):
+            return self.head.predict_proba(encode(self.encoder, inputs, self.head.device))
+
+    def setup(self, stage: str) -> None:
+        if stage != "fit":
+            return
+        if not hasattr(getattr(self.trainer, "datamodule", None), "custody"):
+            raise UnlearningError(
+                "A LinearProbe is fitted with an UnlearningDataModule and the SelectiveSampling callback."
+            )
+        self.trainer.fit_loop.max_epochs = 1
+        self.trainer.log_every_n_steps = self.trainer.check_val_every_n_epoch = 1
+        self.trainer.num_sanity_val_steps = 0
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.SGD([self.anchor], lr=0.0)
+
+    def training_step(self, batch: Any, batch_idx: int) -> Tensor:
+        return self.anchor * 0
+
+    def _evaluate(self, batch: Any, stage: str) -> None:
+        inputs, labels = (batch[place] for place in Rows(None).places(batch))
+        if labels.min() < 0 or labels.max() >= self.num_classes:
+            raise UnlearningError(f"A {stage} label is out of range: classes are numbered 0 to {self.num_classes - 1}.")
+        probabilities, labels = self.predict_proba(inputs), labels.long().reshape(-1, 1)
+        values = {
+            "acc": probabilities.argmax(1, True) == labels,
+            "loss": -probabilities.gather(1, labels).clamp_min(1e-30).log(),
+        }
+        for name, value in values.items():
+            metric: Any = self.metrics[f"{stage}_{name}"]
+            metric.update(value.float())
+            self.log(f"{stage}_{name}", metric, prog_bar=name == "acc", batch_size=len(labels))
+
+    def validation_step(self, batch: Any, batch_idx: int) -> None:
+        self._evaluate(batch, "val")
+
+    def test_step(self, batch: Any, batch_idx: int) -> None:
+        self._evaluate(batch, "test")
+
+    def predict_step(self, batch: Any, batch_idx: int) -> Tensor:
+        return self.predict_proba(input_of(batch) if isinstance(batch, Mapping | tuple | list) else batch)
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self.record = Record.of(checkpoint, "The checkpoint") if KEY in checkpoint else None
+
+    @classmethod
+    def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Self:
+        """Lightning's method, refusing a file that holds an erased example. Pass `encoder=` if the probe had one."""
+        path = files.locate(checkpoint_path).resolve() if isinstance(checkpoint_path, str | os.PathLike) else None
+        if path is not None:
+            checkpoint, record = open_checkpoint(path)
+            if ledger := Ledger.find(record, path):
+                refuse_stale(ledger, record, path)
+            if kwargs.get("encoder") is None and any(name.startswith("encoder.") for name in checkpoint["state_dict"]):
+                raise UnlearningError(f"{path} has an encoder's weights but not its code. Pass it as encoder=...")
+        kwargs.setdefault("weights_only", True)
+        model: Self = super().load_from_checkpoint(checkpoint_path, *args, **kwargs)
+        model.loaded_from = path
+        return model

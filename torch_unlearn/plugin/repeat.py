@@ -1,0 +1,64 @@
+"""What makes a fit repeatable: its starting weights, and the conditions that its bits depend on."""
+
+from typing import TYPE_CHECKING, Any
+
+import lightning
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from torch import Tensor, nn
+
+from torch_unlearn.errors import UnlearningError, some
+from torch_unlearn.store.record import Record, environment
+
+if TYPE_CHECKING:
+    from torch_unlearn.plugin.datamodule import UnlearningDataModule
+
+_TRAINER_SETTINGS = (
+    "world_size",
+    "max_epochs",
+    "max_steps",
+    "precision",
+    "accumulate_grad_batches",
+    "gradient_clip_val",
+    "limit_train_batches",
+)
+
+
+def conditions(trainer: Trainer, data: "UnlearningDataModule") -> dict[str, Any]:
+    settings = {name: getattr(trainer, name) for name in _TRAINER_SETTINGS}
+    loading = {"batch_size": data.batch_size, "shuffle": data.shuffle, "drop_last": data.drop_last}
+    versions = {"lightning": lightning.__version__, "validates": data.val_dataset is not None}
+    return environment(trainer.strategy.root_device) | versions | settings | loading
+
+
+def _tensors(model: nn.Module) -> dict[str, Tensor]:
+    tensors = dict(model.named_parameters()) | dict(model.named_buffers())
+    return {name: tensor for name, tensor in tensors.items() if not nn.parameter.is_lazy(tensor)}
+
+
+def starting_point(model: LightningModule) -> dict[str, Any]:
+    """The fields of a `Record` that describe the untrained model."""
+    return {
+        "initial": {name: tensor.detach().to("cpu", copy=True) for name, tensor in _tensors(model).items()},
+        "eval_modules": [name for name, module in model.named_modules() if not module.training],
+    }
+
+
+def check_fits(model: LightningModule, record: Record, whole: bool) -> None:
+    """Refuse a model with a tensor that the run's starting point cannot overwrite, or, if `whole`, without one."""
+    tensors = _tensors(model)
+    wrong = [name for name, tensor in tensors.items() if getattr(record.initial.get(name), "shape", 0) != tensor.shape]
+    if wrong := wrong + [name for name in record.initial if whole and name not in tensors]:
+        raise UnlearningError(
+            f"The model differs from the one that the run started with, in {some(wrong)}. "
+            "Build the same architecture, with any lazy modules not yet initialised."
+        )
+
+
+def rewind(model: LightningModule, record: Record) -> None:
+    """Give the model the run's starting point, whatever weights it came with."""
+    with torch.no_grad():
+        for name, tensor in _tensors(model).items():
+            tensor.copy_(record.initial[name])
+    for name, module in model.named_modules():
+        module.training = name not in record.eval_modules
