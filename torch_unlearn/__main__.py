@@ -1,0 +1,3 @@
+from torch_unlearn.cli.main import main
+
+raise SystemExit(main())

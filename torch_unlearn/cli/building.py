@@ -1,0 +1,77 @@
+"""A run's Trainer, model and data, from a LightningCLI config or from the user's function."""
+
+import runpy
+import sys
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+from torch_unlearn.checkpoint.opening import Build
+from torch_unlearn.errors import UnlearningError, require
+
+MODEL = "model.ckpt"
+
+
+def from_function(name: str) -> Build:
+    file, _, function = name.rpartition(":")
+    if not Path(file).is_file():
+        raise UnlearningError(f"--build takes FILE.py:FUNCTION, and {file or name!r} is not such a file.")
+    sys.path.insert(0, str(Path(file).resolve().parent))
+    build = runpy.run_path(file).get(function)
+    if not callable(build):
+        raise UnlearningError(f"{file} has no function {function!r}. Name one that returns (trainer, model, data).")
+    return build
+
+
+def _parse(config: str, overrides: list[str]) -> Any:
+    require("jsonargparse", "cli")
+    from jsonargparse import ArgumentError
+    from lightning.pytorch import LightningModule
+    from lightning.pytorch.cli import LightningCLI
+
+    from torch_unlearn.plugin.datamodule import UnlearningDataModule
+
+    if not Path(config).is_file():
+        raise UnlearningError(f"There is no config at {config}. Check the path.")
+    # The config may name the user's own classes, as it could with `python -m`.
+    sys.path.append(str(Path.cwd()))
+    try:
+        # LightningCLI warns if it is given arguments while the process has some too.
+        with patch.object(sys, "argv", sys.argv[:1]):
+            return LightningCLI(
+                LightningModule,
+                UnlearningDataModule,
+                save_config_callback=None,
+                subclass_mode_model=True,
+                seed_everything_default=0,
+                args=["--config", config, *overrides],
+                run=False,
+                auto_configure_optimizers=False,
+                parser_kwargs={"exit_on_error": False},
+            )
+    except (ArgumentError, TypeError, ValueError) as error:
+        raise UnlearningError(f"The config {config} cannot be used: {error}") from error
+
+
+def from_config(config: str, overrides: list[str]) -> tuple[Any, Any, Any]:
+    """A checkpoint is retrained in one process, whatever the config says."""
+    cli = _parse(config, ["--trainer.devices=1", "--trainer.num_nodes=1", "--trainer.strategy=auto", *overrides])
+    return cli.trainer, cli.model, cli.datamodule
+
+
+def fit(config: str, overrides: list[str]) -> dict[str, Any]:
+    """Train, save the final model and the whole config side by side, and test. Only the first rank reports."""
+    cli = _parse(config, overrides)
+    trainer, data = cli.trainer, cli.datamodule
+    folder = Path(trainer.log_dir or ".") if trainer.world_size == 1 else None
+    if folder is not None and (folder / MODEL).exists():
+        raise UnlearningError(f"{folder / MODEL} is from an earlier run. Remove it, or set --trainer.default_root_dir.")
+    trainer.fit(cli.model, data)
+    folder = folder or Path(trainer.log_dir or ".")
+    trainer.save_checkpoint(folder / MODEL)
+    if trainer.is_global_zero:
+        cli.parser.save(cli.config, folder / "config.yaml", skip_none=False, overwrite=True, multifile=False)
+    scores = trainer.test(cli.model, data, verbose=False)[0] if data.test_dataset is not None else {}
+    result = {"checkpoint": str(folder / MODEL), "config": str(folder / "config.yaml")}
+    sizes = {"examples": len(data.train_dataset), "core": len(data.queried_ids)}
+    return result | sizes | {name: round(value, 4) for name, value in scores.items()} if trainer.is_global_zero else {}

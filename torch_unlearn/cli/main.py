@@ -1,0 +1,86 @@
+"""The command line. Nothing heavy is imported before the arguments are parsed."""
+
+import argparse
+import importlib
+import sys
+import traceback
+from collections.abc import Sequence
+
+from torch_unlearn.errors import PendingError, UnlearningError
+
+DONE, DIFFERENT, REFUSED, PENDING, FAILED = 0, 1, 2, 3, 4
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="torch-unlearn",
+        description="Train on a small core of the data, and erase examples from it exactly.",
+        epilog="Exit codes: 0 done, 1 verification found a difference, 2 refused and nothing changed, "
+        "3 accepted but pending, 4 an unexpected failure.",
+    )
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str, target: str | None = "the checkpoint") -> argparse.ArgumentParser:
+        sub = commands.add_parser(
+            name, help=summary, description=summary[0].upper() + summary[1:] + ".", allow_abbrev=False
+        )
+        if target:
+            sub.add_argument("checkpoint", help=target)
+            sub.add_argument("--ledger", help="the ledger, if it has moved apart from the checkpoint")
+        sub.add_argument("--json", action="store_true", help="print one JSON value, for scripts")
+        return sub
+
+    def with_run(sub: argparse.ArgumentParser, required: bool = False) -> argparse.ArgumentParser:
+        group = sub.add_mutually_exclusive_group(required=required)
+        group.add_argument("--config", help="the config.yaml that `fit` saved for the run")
+        group.add_argument("--build", metavar="FILE.py:FUNCTION", help="a function that returns (trainer, model, data)")
+        return sub
+
+    def with_request(sub: argparse.ArgumentParser) -> argparse.ArgumentParser:
+        for kind in ("ids", "indices", "subjects"):
+            sub.add_argument(f"--{kind}", nargs="+", action="extend", default=[], help=f"{kind}, separated by spaces")
+        sub.add_argument("--file", action="append", default=[], help="one value a line, or a CSV file with a header")
+        sub.add_argument("--column", help="the file's column to read (default: id, index or subject)")
+        sub.add_argument(
+            "--kind", choices=("ids", "indices", "subjects"), help="what the file lists, if no header says"
+        )
+        return sub
+
+    command("demo", "train on digits, erase two examples and check the result", None)
+    fit = command("fit", "train from a config; further options, such as --trainer.max_epochs=3, override it", None)
+    fit.add_argument("--config", required=True, help="a LightningCLI file, such as those in configs/")
+    forget = with_run(with_request(command("forget", "erase examples, or with none named, finish what is pending")))
+    forget.add_argument("--dry-run", action="store_true", help="say what would happen, and change nothing")
+    forget.add_argument("--purge", action="store_true", help="delete other runs' stale files that cannot be mended")
+    command("status", "show files, requests and how much of the core is left", "a checkpoint, a ledger or its folder")
+    with_run(command("verify", "fit again on the core, and compare every tensor"))
+    with_run(command("reselect", "select a new core from the surviving data, and train anew"), required=True)
+    with_request(command("readmit", "undo a mistaken erasure, on the record"))
+    command("export", "write the weights alone, for serving").add_argument("output", help="a .safetensors file")
+    audit = with_run(command("audit", "write a report on what was forgotten and what it cost"), required=True)
+    audit.add_argument("--output", default="audit.html", help="the page; its JSON goes beside it (default: audit.html)")
+    audit.add_argument("--references", type=int, default=8, help="reference models for the attack (default: 8)")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    arguments, overrides = parser.parse_known_args(argv)
+    if overrides and not getattr(arguments, "config", None):
+        parser.error(f"unrecognized arguments: {' '.join(overrides)}")
+    arguments.overrides = overrides
+    output = importlib.import_module("torch_unlearn.cli.output")
+    try:
+        with output.aside():
+            outcome = getattr(importlib.import_module("torch_unlearn.cli.commands"), arguments.command)(arguments)
+    except (UnlearningError, OSError) as error:
+        pending = isinstance(error, PendingError)
+        print(f"{'Pending' if pending else 'Refused'}: {error}", file=sys.stderr)
+        outcome = output.Outcome(
+            "", {"status": "pending" if pending else "refused", "error": str(error)}, PENDING if pending else REFUSED
+        )
+    except Exception:
+        # Python's own exit code for this is 1, which here means that verification found a difference.
+        traceback.print_exc()
+        return FAILED
+    return int(outcome.show(arguments.json))

@@ -1,0 +1,33 @@
+"""What a command prints: its result on standard output, and all else on standard error."""
+
+import dataclasses
+import json
+import sys
+from contextlib import AbstractContextManager, redirect_stdout
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Outcome:
+    text: str
+    value: Any
+    code: int = 0
+
+    def show(self, as_json: bool) -> int:
+        if as_json:
+            print(json.dumps(self.value, indent=2, default=_plain))
+        elif self.text:
+            print(self.text)
+        return self.code
+
+
+def _plain(value: Any) -> Any:
+    """A dataclass as its fields and properties."""
+    properties = [name for name, member in vars(type(value)).items() if isinstance(member, property)]
+    return {name: getattr(value, name) for name in (*(field.name for field in dataclasses.fields(value)), *properties)}
+
+
+def aside() -> AbstractContextManager[Any]:
+    """Send progress bars and the user's own prints to standard error."""
+    return redirect_stdout(sys.stderr)
