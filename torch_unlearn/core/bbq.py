@@ -62,14 +62,13 @@ def _scan(pool: Pool, inverse: Tensor, threshold: float) -> list[int]:
     by arithmetic that involves the row and the rows queried before it and nothing else.
     """
     queried = []
-    floor = threshold * (1 - 1e-6)
-    step = fixed.block_rows(len(inverse), pool.device) // 2
+    step = fixed.block_rows(len(inverse), pool.device)
     row, direction = inverse.new_empty(len(inverse)), inverse.new_empty(len(inverse))
     for start in range(0, len(pool.rows), step):
-        block = pool.rows[start : start + step, : -fixed.EXTRA].to(pool.device, torch.float64)
-        for run in _wide(block, inverse, floor).split(_RUN):
-            run = run[_wide(block[run], inverse, floor)]
-            for place, values in zip(run.tolist(), block[run], strict=True):
+        block = pool.rows[start : start + step, : -fixed.EXTRA].to(pool.device)
+        for run in _maybe_wide(block, inverse, threshold).split(_RUN):
+            run = run[_maybe_wide(block[run], inverse, threshold)]
+            for place, values in zip(run.tolist(), block[run].double(), strict=True):
                 width = float(torch.mv(inverse, row.copy_(values), out=direction).dot(row))
                 if width > threshold:
                     inverse.addr_(direction, direction, alpha=-1 / (1 + width))
@@ -77,5 +76,17 @@ def _scan(pool: Pool, inverse: Tensor, threshold: float) -> list[int]:
     return queried
 
 
-def _wide(block: Tensor, inverse: Tensor, floor: float) -> Tensor:
-    return ((block @ inverse).mul_(block).sum(1) > floor).nonzero()[:, 0]
+def _maybe_wide(block: Tensor, inverse: Tensor, threshold: float) -> Tensor:
+    """The rows that a quick product cannot rule out, even with the worst rounding that it could have."""
+    dtype = torch.float32 if _float32_is_honest() else torch.float64
+    error = 2 * (len(inverse) + 2) * torch.finfo(dtype).eps * float(torch.linalg.vector_norm(inverse)) * fixed.ONE**2
+    block = block.to(dtype)
+    return ((block @ inverse.to(dtype)).mul_(block).sum(1) > threshold - error).nonzero()[:, 0]
+
+
+def _float32_is_honest() -> bool:
+    """Whether the user has left float32 products at full precision. torch raises where the backends differ."""
+    try:
+        return torch.get_float32_matmul_precision() == "highest"
+    except RuntimeError:
+        return False

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from torch_unlearn.core import fixed, limits, ridge
 from torch_unlearn.core.general_bbq import GeneralBBQ
-from torch_unlearn.core.ids import Id, as_ids, distinct
+from torch_unlearn.core.ids import Id, keys
 from torch_unlearn.core.inputs import make_pool, measure
 from torch_unlearn.core.oracles import Oracle, Predictor
 from torch_unlearn.core.receipt import Capacity, Receipt
@@ -60,7 +60,8 @@ class CoreSetClassifier(nn.Module):
         """Take over fixed-point rows that were selected elsewhere and stand in the order of their ids."""
         with fixed.full_precision(rows.device):
             self._core = StoredCore.of(rows, labels, ids, classes)
-        self.settings, self.device, self._cache = settings, rows.device, {}
+        oracle = {} if self._oracle is None else {"oracle": describe(self._oracle)}
+        self.settings, self.device, self._cache = settings | oracle, rows.device, {}
         return self
 
     @property
@@ -81,20 +82,12 @@ class CoreSetClassifier(nn.Module):
     def unlearn(self, ids: Any) -> Receipt:
         """Erase examples by id. One outside the core costs a look-up; the head is solved again at its next use."""
         core = self.core
-        request = {ids: ids} if type(ids) is int else distinct(as_ids(ids))
-        hits, removed, unused = [], [], []
-        for k, id_ in request.items():
-            if k in core.slots:
-                hits.append(k)
-                removed.append(id_)
-            elif type(k) is int and k < 0 and not core.signed:
-                raise UnlearningError(f"Id {k} is negative, and no id counts from the end. Nothing was erased.")
-            else:
-                unused.append(id_)
-        core.lookalikes.refuse(k for k in request if k not in core.slots)
-        copies = self.remove(hits) if hits else []
+        if type(ids) is int and ids >= 0 and core.lookalikes.numeric and ids not in core.slots:
+            return Receipt(False, [], [ids], [ids], [], Capacity(len(core.slots), self.settings.get("budget")))
+        removed, unused = core.sort_out(ids)
+        copies = self.remove(keys(removed)) if removed else []
         capacity = Capacity(len(core.slots), self.settings.get("budget"))
-        return Receipt(bool(hits), removed, unused, unused.copy(), copies, capacity)
+        return Receipt(bool(removed), removed, unused, unused.copy(), copies, capacity)
 
     def remove(self, keys: list[Id]) -> list[Id]:
         """Erase keys that are known to be in the core, and return the ids of surviving copies."""
@@ -114,8 +107,13 @@ class CoreSetClassifier(nn.Module):
 
     def serving_state(self) -> dict[str, Tensor]:
         """The ridge head's weights and temperature, without the core. `load_state_dict` takes it."""
+        if self._oracle is not None:
+            raise UnlearningError(
+                f"{type(self._oracle).__name__} predicts from the core itself, so there are no weights to export. "
+                "Serve the whole state_dict(), or use the ridge head."
+            )
         temperature = torch.tensor(self._derived("temperature", self._temperature), dtype=torch.float64)
-        return dict(zip(_SERVING_KEYS, (*self._weights(), temperature), strict=True))
+        return dict(zip(_SERVING_KEYS, (*map(torch.clone, self._weights()), temperature), strict=True))
 
     def _derived(self, name: str, compute: Callable[[], Any]) -> Any:
         if name not in self._cache:
@@ -163,10 +161,12 @@ class CoreSetClassifier(nn.Module):
         if device != self.device:
             self.device = device
             self._cache.pop("predictor", None)
-            if "weights" in self._cache:
-                self._cache["weights"] = tuple(tensor.to(device) for tensor in self._cache["weights"])
-            if self._core is not None:
-                self._core.to(device)
+            # Lightning moves a model in inference mode, and a tensor made there cannot be downdated in place.
+            with torch.inference_mode(False):
+                if "weights" in self._cache:
+                    self._cache["weights"] = tuple(tensor.to(device) for tensor in self._cache["weights"])
+                if self._core is not None:
+                    self._core.to(device)
         return self
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
@@ -178,7 +178,7 @@ class CoreSetClassifier(nn.Module):
                 state["weight"], state["bias"] = (tensor.clone() for tensor in self._weights())
         destination.update({prefix + name: tensor for name, tensor in state.items()})
 
-    def _load_from_state_dict(  # type: ignore[override]
+    def _load_from_state_dict(
         self,
         state_dict: dict[str, Any],
         prefix: str,
@@ -193,9 +193,10 @@ class CoreSetClassifier(nn.Module):
             return
         serving = "temperature" in state
         wanted = _SERVING_KEYS if serving else (*STATE_KEYS, "settings", *(() if self._oracle else ("weight", "bias")))
-        if not serving and "rows" in state and ("weight" in state) != (self._oracle is None):
+        settings = unpack(state["settings"]) if "settings" in state else {}
+        if (serving or settings) and settings.get("oracle") != (self._oracle and describe(self._oracle)):
             raise UnlearningError(
-                f"The state was fitted with {unpack(state['settings'])}, which is another kind of head. "
+                f"The state was fitted with {settings.get('oracle') or 'ridge'}, which is another kind of head. "
                 "Build the classifier with a sampler that has the same oracle."
             )
         unexpected.extend(prefix + name for name in state if name not in wanted)
@@ -207,7 +208,7 @@ class CoreSetClassifier(nn.Module):
             raise UnlearningError(f"The state has {classes} classes and this classifier {self.num_classes}.")
         with fixed.full_precision(self.device):
             self._core = None if serving else StoredCore.from_state(state, self.device)
-            self.settings = {} if serving else unpack(state["settings"])
+            self.settings = settings
             self._cache = {"temperature": float(state["temperature"])} if serving else {}
             if "weight" in state:
                 self._cache["weights"] = tuple(state[name].to(self.device, copy=True) for name in ("weight", "bias"))

@@ -68,7 +68,7 @@ def _first_stage(pool: Pool, shuffled: Tensor, budget: int) -> Tensor:
     by_class = np.argsort(labels, kind="stable")
     turn = np.empty_like(by_class)
     turn[by_class] = rank_in_run(labels[by_class])
-    each = max(2, int(budget * FIRST_STAGE_SHARE) // np.count_nonzero(turn == 0))
+    each = max(2, int(budget * FIRST_STAGE_SHARE) // int(np.count_nonzero(turn == 0)))
     early = np.flatnonzero(turn < each)
     return shuffled[torch.from_numpy(early[np.argsort(turn[early], kind="stable")][:budget])]
 

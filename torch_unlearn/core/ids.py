@@ -38,7 +38,7 @@ def as_ids(values: Any, what: str = "ids") -> list[Id]:
         return []
     if hasattr(values, "tolist"):
         values = values.tolist()
-    if isinstance(values, str | bytes) or not isinstance(values, Iterable):
+    if type(values) is not list and (isinstance(values, str | bytes) or not isinstance(values, Iterable)):
         values = [values]
     ids = list(values)
     return ids if set(map(type, ids)) <= {int, str} else [_plain(value, what) for value in ids]
@@ -90,6 +90,18 @@ def distinct(ids: list[Id]) -> dict[Id, Id]:
     return dict(zip(keys(ids), ids, strict=True))
 
 
+def partition(request: NDArray[np.integer], known: Collection[Any]) -> tuple[list[Id], list[Id]]:
+    """The distinct ids of an array of small natural numbers that are among the `known` ints, and the others."""
+    size = int(request.max()) + 1
+    asked, wanted = np.zeros((2, size), dtype=bool)
+    asked[request] = True
+    if np.count_nonzero(asked) < len(request):
+        request = request[np.sort(np.unique(request, return_index=True)[1])]
+    wanted[[k for k in known if 0 <= k < size]] = True
+    inside = wanted.take(request)
+    return request[inside].tolist(), request[~inside].tolist()
+
+
 def id_order(ids: list[Id]) -> list[int]:
     """The positions that sort ids: numbers first, then strings. Pools and cores are kept in this order."""
     sortable: Sequence[Any] = keys(ids)
@@ -109,6 +121,8 @@ def mix(values: NDArray[np.uint64], seed: int) -> NDArray[np.uint64]:
 
 def words(ids: list[Id]) -> NDArray[np.uint64]:
     """A 64-bit word for each id, to be passed through `mix`."""
+    if ids and _all_ints(ids) and int(min(ids)) >= 0 and int(max(ids)) < 2**63:
+        return np.array(ids, dtype=np.uint64)
     return np.array(
         [k if isinstance(k, int) and 0 <= k < 2**63 else int.from_bytes(_hash(k)) | 2**63 for k in keys(ids)],
         dtype=np.uint64,
@@ -132,15 +146,16 @@ def _loose(k: Id) -> Id:
 
 
 class Lookalikes:
-    """Finds the known id that an unknown one was probably meant to be."""
+    """Finds the known id that an unknown one was probably meant to be. `numeric` says that all known are ints."""
 
     def __init__(self, known: Collection[Id]) -> None:
         """`known` holds keys. It may shrink later, if `discard` is told."""
         self._known: Container[Id] = known
         self._texts: dict[Id, list[Id]] = {}
-        for k in known:
+        for k in () if _all_ints(known) else known:
             if isinstance(k, str):
                 self._texts.setdefault(_loose(k), []).append(k)
+        self.numeric = not self._texts
 
     def discard(self, k: Id) -> None:
         if isinstance(k, str):
@@ -148,6 +163,7 @@ class Lookalikes:
             self._texts[loose].remove(k)
             if not self._texts[loose]:
                 del self._texts[loose]
+            self.numeric = not self._texts
 
     def match(self, k: Id) -> Id | None:
         loose = _loose(k)
@@ -162,8 +178,8 @@ class Lookalikes:
             loose = loose.partition("/")[2]
 
     def refuse(self, unknown: Iterable[Id], what: str = "Id", where: str = "the core") -> None:
-        for k in unknown:
-            if (self._texts or isinstance(k, str)) and (meant := self.match(k)) is not None:
+        for k in [k for k in unknown if type(k) is not int] if self.numeric else unknown:
+            if (meant := self.match(k)) is not None:
                 raise UnlearningError(
                     f"{what} {k!r} is unknown, but {meant!r} is in {where}. "
                     f"Nothing was changed: pass the {what.lower()} as it was given at training."

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from torch_unlearn.core import limits
@@ -18,33 +19,50 @@ _SHORTEST, _LONGEST = 2.0**-OCTAVES, 2.0**OCTAVES
 def make_pool(features: Any, labels: Any, ids: Any, num_classes: int | None, device: torch.device) -> tuple[Pool, int]:
     """The pool of an (n, d) tensor or array, and the number of classes."""
     if not isinstance(features, Tensor):
-        features = np.asarray(features)
-    real = not features.is_complex() if isinstance(features, Tensor) else features.dtype.kind in "biuf"
+        features = _as_array(features, "features")
+    real = (
+        not features.is_complex() and features.layout == torch.strided
+        if isinstance(features, Tensor)
+        else features.dtype.kind in "biuf"
+    )
     if features.ndim != 2 or 0 in features.shape or not real:
         raise UnlearningError(
-            f"The features must be a non-empty (examples, features) matrix of real numbers, but have shape "
+            f"The features must be a dense, non-empty (examples, features) matrix of real numbers, but have shape "
             f"{tuple(features.shape)} and type {features.dtype}. Flatten or embed each example first."
         )
     limits.check_examples(len(features))
     limits.check_features(features.shape[1])
+    in_order = ids is None
     ids = dataset_ids(ids, len(features))
     labels = check_labels(labels, ids, num_classes)
-    order = id_order(ids)
-    ids = [ids[position] for position in order]
+    order = None if in_order else id_order(ids)
+    if order is not None:
+        ids, labels = [ids[position] for position in order], labels[torch.from_numpy(np.array(order))]
     rows = quantize_all(features, order, device)
     check_finite(rows, ids)
-    return Pool(ids, labels[torch.from_numpy(np.array(order))].to(device), rows, device), num_classes or int(
-        labels.max()
-    ) + 1
+    pool = Pool(ids, labels.to(device), rows, device)
+    return pool, num_classes or int(labels.max()) + 1
+
+
+def _as_array(values: Any, what: str) -> NDArray[Any]:
+    if isinstance(values, Tensor):
+        return (values.double() if values.is_floating_point() else values).numpy(force=True)
+    try:
+        return np.asarray(values)
+    except ValueError as error:
+        raise UnlearningError(f"The {what} differ in shape between examples. Give each the same shape.") from error
 
 
 def check_labels(labels: Any, ids: list[Id], num_classes: int | None) -> Tensor:
     """Labels as int64 class numbers."""
-    values = labels.cpu().numpy() if isinstance(labels, Tensor) else np.asarray(labels)
+    values = _as_array(labels, "labels")
     if values.shape != (len(ids),):
         raise UnlearningError(f"Got labels of shape {values.shape} for {len(ids):,} examples. Pass one for each.")
     if values.dtype.kind not in "biuf" or not np.array_equal(values, np.floor(values)):
-        raise UnlearningError(f"The labels must be whole class numbers, but are {values.dtype} values: {values[:3]}.")
+        raise UnlearningError(
+            f"The labels must be whole class numbers, but are {values.dtype} values: {values[:3]}. "
+            "Number the classes from 0, as numpy.unique(labels, return_inverse=True) does."
+        )
     bad = np.flatnonzero((values < 0) | (values >= (num_classes or np.inf)))
     if len(bad):
         allowed = f"0 to {num_classes - 1}" if num_classes else "from 0 up"

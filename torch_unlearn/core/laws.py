@@ -23,7 +23,7 @@ def check_sampler(sampler: Sampler, features: Any, labels: Any, trials: int = 20
 
     def core_of(kept: NDArray[np.bool_]) -> set[int]:
         index = np.flatnonzero(kept)
-        part = Pool(index.tolist(), pool.labels[index], pool.rows[index], pool.device)
+        part = Pool(list(index.tolist()), pool.labels[index], pool.rows[index], pool.device)
         return set(index[query(frozen, part).numpy()].tolist()) if len(index) else set()
 
     def expect(law: int, kept: NDArray[np.bool_], wanted: set[int], setting: str) -> None:

@@ -78,7 +78,7 @@ def allocate(count: int, features: int, device: torch.device) -> Tensor:
     if device.type == "cuda" and size <= torch.cuda.mem_get_info(device)[0] // 2:
         return torch.empty(shape, dtype=torch.int16, device=device)
     if size <= IN_MEMORY_BYTES:
-        return torch.from_numpy(np.empty(shape, dtype=np.int16))
+        return torch.empty(shape, dtype=torch.int16, device="cpu")
     try:
         # The system frees a file without a name when its mapping goes, even if the process is killed.
         with tempfile.TemporaryFile() as scratch:
@@ -99,11 +99,11 @@ def as_tensor(block: Any) -> Tensor:
     return torch.as_tensor(block)
 
 
-def quantize_all(features: Any, order: list[int], device: torch.device) -> Tensor:
+def quantize_all(features: Any, order: list[int] | None, device: torch.device) -> Tensor:
     """The rows of a tensor or a (memory-mapped) array, put in `order`. The input is read once, front to back."""
     count, width = features.shape
     rows = allocate(count, width, device)
-    places = None if order == list(range(count)) else torch.tensor(order, device=rows.device).argsort()
+    places = None if order is None or order == list(range(count)) else torch.tensor(order, device=rows.device).argsort()
     step = fixed.block_rows(width, device)
     for start in range(0, count, step):
         part = slice(start, start + step)

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch_unlearn.core import fixed, ridge
 from torch_unlearn.core.oracles import Oracle
 from torch_unlearn.core.pool import Pool, seating
+from torch_unlearn.errors import UnlearningError
 
 _SLACK = 1.001
 
@@ -93,6 +94,8 @@ class OracleRanker:
         for seats in table.to(index.device):
             measured = measure(fixed.dequantize(self.pool.local(index[seats])))
             values[seats[seats >= 0]] = measured[seats >= 0].double()
+        if not values.isfinite().all():
+            raise UnlearningError(f"{type(self.oracle).__name__} gave NaN or infinity. Mend its scores and widths.")
         return values
 
     def margins(self, index: Tensor) -> Tensor:

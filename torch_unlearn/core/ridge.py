@@ -1,5 +1,6 @@
 """Ridge regression on one-hot targets, from exact integer statistics."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -12,6 +13,7 @@ from torch_unlearn.core.fixed import ONE, PER_OCTAVE
 ABSENT = -1e4
 # How much of a class's excess share of the core is taken off its score.
 BALANCE = 0.75
+_WELL_CONDITIONED = 2**14
 
 
 class Statistics:
@@ -26,12 +28,26 @@ class Statistics:
         step = 4 * fixed.block_rows(rows.shape[1], rows.device)
         for start in range(0, len(rows), step):
             block = rows[start : start + step].double()
-            self.gram.addmm_(block.T, block, alpha=sign)
+            _add_gram(self.gram, block, sign)
             self.sums.index_add_(0, labels[start : start + step], block, alpha=sign)
 
     @property
     def counts(self) -> Tensor:
         return self.sums[:, -1] / ONE
+
+
+def _add_gram(gram: Tensor, block: Tensor, sign: int) -> None:
+    """gram += sign · blockᵀblock. A large product is taken in halves, and its lower corner is mirrored."""
+    if len(block) == 1:
+        gram.addcmul_(block.T, block, value=sign)
+    elif len(block) < 128 or len(gram) < 256:
+        gram.addmm_(block.T, block, alpha=sign)
+    else:
+        half = len(gram) // 32 * 16
+        left, right = block[:, :half], block[:, half:]
+        _add_gram(gram[:half, :half], left, sign)
+        _add_gram(gram[half:, half:], right, sign)
+        gram[half:, :half] = gram[:half, half:].addmm_(left.T, right, alpha=sign).T
 
 
 @dataclass(frozen=True)
@@ -48,33 +64,40 @@ class Solution:
     penalty: float
 
 
-def choose_penalty(scatter: Tensor, count: float) -> float:
+def choose_penalty(trace: float, size: float, count: float) -> float:
     """The variance of a row, times a twentieth of the effective dimension tr(C)² / tr(C²), kept within [1/4, 4].
 
     Where a few directions hold most of the variance, the useful ones are small and a light penalty keeps them.
-    The rule costs one pass over the scatter matrix, so it can follow every deletion.
+    `trace` and `size`, the Frobenius norm, cost one pass over the scatter matrix C, which every deletion can afford.
     """
-    trace, size = float(scatter.trace()), float(torch.linalg.vector_norm(scatter))
     dimension = (trace / size) ** 2 if size else 0.0
     # The floor is the size of the rounding to fixed point. It keeps a core of equal rows solvable.
     return max(trace / count * min(max(dimension / 20, 0.25), 4.0), 1.0)
 
 
-def solve(statistics: Statistics, penalty: float | None = None) -> Solution:
-    """Ridge with a free intercept, for statistics of at least one row."""
+def solve(statistics: Statistics, penalty: float | None = None, quick: bool = False) -> Solution:
+    """Ridge with a free intercept, for statistics of at least one row.
+
+    With `quick`, a well-conditioned system is factored in float32, whose error is then about that of the rows.
+    """
     counts = statistics.counts
     present = counts.nonzero()[:, 0]
     count = float(counts.sum())
     total = statistics.gram[-1, :-1] / ONE
-    mean, share = total / count, counts[present] / count
+    mean, share = total / count, counts.index_select(0, present) / count
     scatter = torch.addr(statistics.gram[:-1, :-1], total, mean, alpha=-1)
+    moments = torch.addr(statistics.sums.index_select(0, present)[:, :-1], share, total, alpha=-1).T
+    size = math.sqrt(scatter.view(-1).dot(scatter.view(-1)))
     if penalty is None:
-        penalty = choose_penalty(scatter, count)
+        penalty = choose_penalty(float(scatter.trace()), size, count)
+    if quick and size < _WELL_CONDITIONED * penalty:
+        scatter, moments = scatter.float(), moments.float()
     scatter.diagonal().add_(penalty)
-    factor = torch.linalg.cholesky(scatter.T, upper=True)
-    moments = torch.addr(statistics.sums[present, :-1], share, total, alpha=-1).T
-    half = torch.linalg.solve_triangular(factor.T, moments, upper=False)
-    weight = torch.linalg.solve_triangular(factor, half, upper=True)
+    # The transpose has LAPACK's layout, so it is factored where it stands.
+    factor = scatter.T
+    torch.linalg.cholesky(factor, upper=True, out=factor)
+    half = torch.linalg.solve_triangular(scatter, moments, upper=False)
+    weight = torch.linalg.solve_triangular(factor, half, upper=True).double()
     return Solution(weight, share - mean @ weight, present, share, mean, factor, count, penalty)
 
 
@@ -82,8 +105,13 @@ def whitener(solution: Solution) -> Tensor:
     """The matrix M for which ‖row @ M‖² is xᵀA⁻¹x, where x is the whole row, with its constant."""
     size = len(solution.factor)
     matrix = torch.eye(size + 1, dtype=torch.float64, device=solution.factor.device)
-    matrix[-1, :-1] = -solution.mean / ONE
-    matrix[:, :-1] = torch.linalg.solve_triangular(solution.factor, matrix[:, :-1], upper=True, left=False)
+    # The inverse is triangular too, so its columns need only the factor's corner above and before them.
+    step = max(128, -(-size // 4))
+    for start in range(0, size, step):
+        end = min(start + step, size)
+        strip = matrix[:end, start:end]
+        strip.copy_(torch.linalg.solve_triangular(solution.factor[:end, :end], strip, upper=True))
+    matrix[-1, :-1] = (-solution.mean / ONE) @ matrix[:-1, :-1]
     matrix[-1, -1] = solution.count**-0.5 / ONE
     return matrix
 
@@ -99,12 +127,10 @@ def head_weights(statistics: Statistics) -> tuple[Tensor, Tensor]:
     weight = statistics.sums.new_zeros(classes, columns - 1, dtype=torch.float32)
     if not statistics.gram[-1, -1]:
         return weight, weight.new_zeros(classes)
-    solution = solve(statistics)
-    weight[solution.present] = (solution.weight.T * ONE).float()
-    weight[:, -1] *= PER_OCTAVE / ONE
-    bias = weight.new_full((classes,), ABSENT)
-    bias[solution.present] = balanced_bias(solution).float()
-    return weight, bias
+    solution = solve(statistics, quick=True)
+    weight.index_copy_(0, solution.present, solution.weight.T.float()).mul_(ONE)
+    weight[:, -1].mul_(PER_OCTAVE / ONE)
+    return weight, weight.new_full((classes,), ABSENT).index_copy_(0, solution.present, balanced_bias(solution).float())
 
 
 def score(features: Tensor, length: Tensor, weight: Tensor, bias: Tensor) -> Tensor:

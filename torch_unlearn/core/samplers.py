@@ -62,7 +62,7 @@ class Budgeted:
         return torch.arange(len(pool)) if len(pool) <= budget else self.choose(pool, budget)
 
     def choose(self, pool: Pool, budget: int) -> Tensor:
-        """At most `budget` positions from a pool that is larger than that."""
+        """Exactly `budget` positions from a larger pool. With fewer, a pool kept whole would break law 1."""
         raise NotImplementedError
 
 
@@ -96,5 +96,9 @@ def describe(thing: object) -> dict[str, Any]:
     """The name of a sampler or an oracle and, for a dataclass, its settings, as plain data."""
     fields = dataclasses.fields(thing) if dataclasses.is_dataclass(thing) else ()
     settings = {"name": type(thing).__name__} | {field.name: getattr(thing, field.name) for field in fields}
-    plain: dict[str, Any] = json.loads(json.dumps(settings, default=describe))
+    plain: dict[str, Any] = json.loads(json.dumps(settings, default=_plain))
     return plain
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else describe(value)

@@ -8,8 +8,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from torch_unlearn.core.ids import Id, Lookalikes, keys
+from torch_unlearn.core.ids import Id, Lookalikes, as_ids, distinct, keys, partition
 from torch_unlearn.core.ridge import Statistics
+from torch_unlearn.errors import UnlearningError
 
 STATE_KEYS = ("rows", "labels", "ids", "gram", "sums")
 
@@ -49,29 +50,55 @@ class StoredCore:
         index = self.rows[:, -1].nonzero()[:, 0]
         return self.rows.index_select(0, index), self.labels.index_select(0, index)
 
+    def sort_out(self, ids: Any) -> tuple[list[Id], list[Id]]:
+        """The distinct ids of a request that are in the core, and the others. Refuses one that looks mistaken."""
+        if isinstance(ids, Tensor) and ids.dtype in (torch.int32, torch.int64):
+            ids = ids.numpy(force=True)
+        if isinstance(ids, np.ndarray) and self._is_bulk(ids):
+            return partition(ids, self.slots)
+        request = distinct(as_ids([None] if ids is None else ids))
+        removed = [request.pop(k) for k in [k for k in request if k in self.slots]]
+        if not self.signed and (negative := [k for k in request if type(k) is int and k < 0]):
+            raise UnlearningError(
+                f"Id {negative[0]} is negative, but no id in the core is, and none counts from the end. "
+                "Nothing was erased: pass the id as it was given at training or, if this is it, leave it out."
+            )
+        self.lookalikes.refuse(request)
+        return removed, list(request.values())
+
+    def _is_bulk(self, ids: NDArray[Any]) -> bool:
+        """Whether no check could refuse these ids, and they are many and dense enough for a look-up table."""
+        if ids.dtype.kind not in "iu" or ids.ndim != 1 or len(ids) <= len(self.slots) or not self.lookalikes.numeric:
+            return False
+        return bool(ids.min() >= 0 and ids.max() < 256 * len(ids))
+
     def remove(self, erased: list[Id]) -> list[Id]:
         """Erase the examples with these keys, and return the ids of surviving copies of them."""
         slots = [self.slots.pop(k) for k in erased]
-        for k, slot in zip(erased, slots, strict=True):
+        for slot in slots:
             self._ids[slot] = None
+        for k in () if self.lookalikes.numeric else erased:
             self.lookalikes.discard(k)
         index = torch.from_numpy(np.array(slots, dtype=np.int64)).to(self.rows.device)
         rows = self.rows.index_select(0, index)
+        suspects = self._suspects(slots)
         self.statistics.add(rows, self.labels.index_select(0, index), sign=-1)
         self.rows.index_fill_(0, index, 0)
         self.labels.index_fill_(0, index, 0)
-        return self._copies(rows, slots)
-
-    def _copies(self, rows: Tensor, slots: list[int]) -> list[Id]:
-        if self._checksums is None:
-            self._checksums = _checksums(self.rows)
-        self._checksums[slots] = 0
-        suspects = np.flatnonzero(np.isin(self._checksums, _checksums(rows))).tolist()
         if not suspects:
             return []
         gone = {row.tobytes() for row in rows.cpu().numpy()}
         pairs = zip(suspects, self.rows[suspects].cpu().numpy(), strict=True)
         return [self._ids[slot] for slot, row in pairs if row.tobytes() in gone]
+
+    def _suspects(self, slots: list[int]) -> list[int]:
+        """Erase the checksums of these slots, and return the other slots that have one of them."""
+        if self._checksums is None:
+            self._checksums = _checksums(self.rows)
+        gone = np.sort(self._checksums[slots])
+        self._checksums[slots] = 0
+        nearest = gone if len(gone) == 1 else gone.take(gone.searchsorted(self._checksums), mode="clip")
+        return [slot for slot in (self._checksums == nearest).nonzero()[0].tolist() if self._ids[slot] is not None]
 
     def to(self, device: torch.device) -> None:
         self.rows, self.labels = self.rows.to(device), self.labels.to(device)
