@@ -1,0 +1,167 @@
+"""The audit of a checkpoint, from its files to the report."""
+
+import io
+import json
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from torch_unlearn.audit import curves, trace
+from torch_unlearn.audit.conclusion import conclude
+from torch_unlearn.audit.membership import FEWEST_REFERENCES, measure_membership
+from torch_unlearn.audit.network import silence
+from torch_unlearn.audit.page import render
+from torch_unlearn.audit.survivors import Survivors, read_survivors
+from torch_unlearn.checkpoint.opening import Build, Opened, PathLike, call_build, revive
+from torch_unlearn.checkpoint.verify import verify_checkpoint
+from torch_unlearn.core.limits import check_count
+from torch_unlearn.core.receipt import Capacity
+from torch_unlearn.data.seeding import isolated
+from torch_unlearn.errors import UnlearningError
+from torch_unlearn.store import files
+from torch_unlearn.store.ledger import Ledger
+from torch_unlearn.store.probe_file import state_digest
+
+_PROBE_STEPS, _NETWORK_STEPS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8), (0.4, 0.8)
+_PROBE_ROUNDS, _NETWORK_ROUNDS = 3, 1
+_TRACE_TRIALS = 5
+
+
+def audit_checkpoint(
+    path: PathLike,
+    build: Build,
+    output: PathLike = "audit.html",
+    *,
+    references: int = 8,
+    ledger: PathLike | None = None,
+    rounds: int | None = None,
+    seed: int = 0,
+) -> dict[str, Any]:
+    """Verify a checkpoint, simulate erasures on its surviving data, attack the results, and write a report.
+
+    The report is one HTML page and, beside it, the returned data as JSON. No other file changes, and no erased
+    example is read. A model other than a `LinearProbe` is trained about `2 * references + 15` times.
+
+    Args:
+        build: Makes a new (trainer, model, data) as the run had them. The model's forward must give class scores.
+        references: How many reference models calibrate the membership attack.
+        ledger: The ledger's path, if it has moved apart from the checkpoint.
+        rounds: How often the attack is repeated, for narrower intervals. By default 3 for a `LinearProbe`, else 1.
+        seed: Seeds the simulated requests and the attack's coins.
+    """
+    check_count(references, "references", least=FEWEST_REFERENCES)
+    check_count(1 if rounds is None else rounds, "rounds")
+    check_count(seed, "The seed", least=0)
+    page = _check_output(output)
+    opened = Opened.at(path, ledger)
+    if opened.ledger is None:
+        raise UnlearningError(
+            f"The ledger of {opened.path} was not found, and without it the audit could read an erased example. "
+            "Pass its path as `ledger`, or with --ledger."
+        )
+    opened.refuse_stale()
+    rounds = rounds or (_PROBE_ROUNDS if opened.record.probe else _NETWORK_ROUNDS)
+    with isolated(), _quiet():
+        built = trainer, model, data = call_build(build)
+        if data.custody.run is not None:
+            raise UnlearningError(
+                "`build` returned a DataModule that is already in use, and the audit would train over its model. "
+                "Have `build` make a new Trainer, model and DataModule."
+            )
+        silence(trainer)
+        verification = _verify(opened, lambda: built, opened.ledger)
+        survivors = read_survivors(revive(opened, built, None), opened.ledger)
+        report = {
+            "run": _describe(opened, opened.ledger, survivors, type(model).__name__),
+            "settings": {"references": references, "rounds": rounds, "seed": seed},
+            "verification": verification,
+            "classes": _make_up(survivors),
+            **_experiments(survivors, opened.record.probe, references, rounds, seed),
+        }
+    report = {"conclusion": conclude(report)} | report
+    files.write(page.with_suffix(".json"), io.BytesIO(json.dumps(report, indent=1, allow_nan=False).encode()))
+    # A class name from a file name that is not valid UTF-8 holds surrogates.
+    files.write(page, io.BytesIO(render(report).encode(errors="backslashreplace")))
+    return report
+
+
+def _check_output(output: PathLike) -> Path:
+    page = files.locate(output)
+    if page.suffix.lower() not in (".html", ".htm") or page.is_dir() or page.with_suffix(".json").is_dir():
+        raise UnlearningError(f"The output {page} cannot be an HTML page with its JSON beside it. Name a .html file.")
+    if not page.parent.is_dir():
+        raise UnlearningError(f"There is no folder {page.parent} to write the audit to. Create it first.")
+    return page
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Keep Lightning from announcing each of the fits."""
+    loggers = [logging.getLogger(name) for name in ("lightning.pytorch", "lightning.fabric")]
+    levels = [logger.level for logger in loggers]
+    try:
+        for logger in loggers:
+            logger.setLevel(max(logger.level, logging.WARNING))
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Checkpoint directory .* exists and is not empty")
+            yield
+    finally:
+        for logger, level in zip(loggers, levels, strict=True):
+            logger.setLevel(level)
+
+
+def _verify(opened: Opened, build: Build, ledger: Ledger) -> dict[str, Any]:
+    try:
+        return {"result": verify_checkpoint(opened.path, build, ledger=ledger.path), "reason": None}
+    except UnlearningError as error:
+        _, cannot, reason = str(error).partition(f"cannot compare {opened.path} with a fresh fit: ")
+        if not cannot:
+            raise
+        return {"result": "cannot compare", "reason": reason}
+
+
+def _describe(opened: Opened, ledger: Ledger, survivors: Survivors, model: str) -> dict[str, Any]:
+    record = opened.record
+    return {
+        "checkpoint": opened.path.name,
+        "weights_sha256": state_digest(opened.checkpoint["state_dict"]),
+        "dataset": record.dataset,
+        "model": model,
+        "probe": record.probe,
+        "sampler": record.manifest.sampler,
+        "surviving": len(survivors.lab.pool),
+        "core": len(survivors.core),
+        "selected": record.selected,
+        "reselect_due": Capacity(len(survivors.core), record.selected).reselect_due,
+        "ledger_entries": len(ledger.requests()),
+        "pending": len(ledger.pending()),
+    }
+
+
+def _make_up(survivors: Survivors) -> list[dict[str, Any]]:
+    labels, count = survivors.lab.labels, len(survivors.names)
+    everyone, core = (np.bincount(part, minlength=count).tolist() for part in (labels, labels[survivors.core]))
+    return [
+        {"number": number, "name": name, "surviving": everyone[number], "core": core[number]}
+        for number, name in enumerate(survivors.names)
+    ]
+
+
+def _experiments(survivors: Survivors, probe: bool, references: int, rounds: int, seed: int) -> dict[str, Any]:
+    lab, (for_curves, for_attack, for_trace) = survivors.lab, np.random.default_rng(seed).spawn(3)
+    held = None if survivors.tested_on else curves.hold_out(lab, for_curves)
+    steps = _PROBE_STEPS if probe else _NETWORK_STEPS
+    accuracy = curves.measure_accuracy(lab, survivors.core, held, len(survivors.names), steps, for_curves)
+    return {
+        "accuracy": {"tested_on": survivors.tested_on or curves.HELD_OUT} | accuracy,
+        "membership": measure_membership(lab, references, rounds, for_attack),
+        "trace": {
+            "checkpoint": trace.compare(survivors.core, lab.fresh_core),
+            "simulated": trace.measure_trace(lab, _TRACE_TRIALS, for_trace),
+        },
+    }
