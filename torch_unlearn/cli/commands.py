@@ -12,7 +12,7 @@ from torch_unlearn.checkpoint.status import status as read_status
 from torch_unlearn.checkpoint.verify import verify_checkpoint
 from torch_unlearn.cli import building
 from torch_unlearn.cli.main import DIFFERENT, DONE, PENDING
-from torch_unlearn.cli.output import Outcome
+from torch_unlearn.cli.output import Outcome, plain
 from torch_unlearn.errors import UnlearningError
 from torch_unlearn.store import readmission
 from torch_unlearn.store.roster import parse_request
@@ -63,6 +63,11 @@ def forget(arguments: Namespace) -> Outcome:
         dry_run=arguments.dry_run,
         **request,
     )
+    if arguments.dry_run:
+        return Outcome(
+            f"Dry run: nothing was changed. The receipt would read:\n{receipt}",
+            plain(receipt) | {"done": False, "dry_run": True},
+        )
     return Outcome(str(receipt), receipt, PENDING if receipt.pending else DONE)
 
 

@@ -16,13 +16,13 @@ class Outcome:
 
     def show(self, as_json: bool) -> int:
         if as_json:
-            print(json.dumps(self.value, indent=2, default=_plain))
+            print(json.dumps(self.value, indent=2, default=plain))
         elif self.text:
             print(self.text)
         return self.code
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     """A dataclass as its fields and properties."""
     properties = [name for name, member in vars(type(value)).items() if isinstance(member, property)]
     return {name: getattr(value, name) for name in (*(field.name for field in dataclasses.fields(value)), *properties)}

@@ -74,7 +74,7 @@ class Batches(Dataset[Any]):
             inputs = image_tensor(inputs)
         if isinstance(label, str):
             return self.rows.rebuild(row, inputs, number)
-        return row if inputs is original else self.rows.rebuild(row, inputs, row[self.rows.places(row)[1]])
+        return row if inputs is original else self.rows.rebuild(row, inputs, None)
 
 
 class Tickets(DistributedSampler[Ticket]):

@@ -61,16 +61,8 @@ class Rows:
         except Exception as error:
             raise UnlearningError(f"Example {id_!r} cannot be read: {type(error).__name__}: {error}") from error
 
-    def places(self, row: Any) -> tuple[Any, Any]:
-        """Where a row has its input and its label."""
-        if isinstance(row, Mapping):
-            return _key(row, self.keys[0], INPUT_KEYS, "input"), _key(row, self.keys[1], LABEL_KEYS, "label")
-        if isinstance(row, tuple | list) and len(row) >= 2:
-            return 0, 1
-        raise UnlearningError(f"A row must be an (input, label) tuple or a dict, but one is {row!r:.80}.")
-
     def split(self, row: Any, id_: object) -> tuple[Any, Label]:
-        input_at, label_at = self.places(row)
+        input_at, label_at = places(row, *self.keys)
         label = row[label_at]
         if isinstance(label, Tensor | np.ndarray | np.generic) and label.reshape(-1).shape == (1,):
             label = label.item()
@@ -80,13 +72,23 @@ class Rows:
             raise UnlearningError(f"The label of {id_!r} is {label!r:.60}. A label is one class number or one name.")
         return row[input_at], int(label) if self.folder_classes is None else self.folder_classes[int(label)]
 
-    def rebuild(self, row: Any, inputs: Any, label: Any) -> Any:
-        """The row with another input and label."""
-        input_at, label_at = self.places(row)
+    def rebuild(self, row: Any, inputs: Any, label: int | None) -> Any:
+        """The row with another input and, unless it is None, another label."""
+        input_at, label_at = places(row, *self.keys)
+        label = row[label_at] if label is None else label
         if isinstance(row, Mapping):
             return {**row, input_at: inputs, label_at: label}
         values = (inputs, label, *row[2:])
         return type(row)(*values) if hasattr(row, "_fields") else type(row)(values)
+
+
+def places(row: Any, input_key: str | None = None, label_key: str | None = None) -> tuple[Any, Any]:
+    """Where a row has its input and its label."""
+    if isinstance(row, Mapping):
+        return _key(row, input_key, INPUT_KEYS, "input"), _key(row, label_key, LABEL_KEYS, "label")
+    if isinstance(row, tuple | list) and len(row) >= 2:
+        return 0, 1
+    raise UnlearningError(f"A row must be an (input, label) tuple or a dict, but one is {row!r:.80}.")
 
 
 def input_of(row: Any) -> Any:

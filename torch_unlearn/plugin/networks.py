@@ -33,7 +33,6 @@ class ImageClassifier(LightningModule):
         self.backbone, self.lr = small_cnn(channels) if backbone is None else backbone, lr
         self.head = nn.LazyLinear(num_classes)
         self.val_acc, self.test_acc = (MulticlassAccuracy(num_classes, average="micro") for _ in range(2))
-        self.to(memory_format=torch.channels_last)
 
     def forward(self, images: Tensor) -> Tensor:
         scores: Tensor = self.head(self.backbone(images.contiguous(memory_format=torch.channels_last)))

@@ -14,7 +14,7 @@ from torch_unlearn.core.classifier import CoreSetClassifier
 from torch_unlearn.core.fixed import full_precision
 from torch_unlearn.core.limits import check_count
 from torch_unlearn.data.encoders import BuiltinEncoder, encode
-from torch_unlearn.data.rows import Rows, input_of
+from torch_unlearn.data.rows import input_of, places
 from torch_unlearn.errors import UnlearningError
 from torch_unlearn.store import files
 from torch_unlearn.store.catalogue import refuse_stale
@@ -84,7 +84,7 @@ class LinearProbe(LightningModule):
         return self.anchor * 0
 
     def _evaluate(self, batch: Any, stage: str) -> None:
-        inputs, labels = (batch[place] for place in Rows(None).places(batch))
+        inputs, labels = (batch[place] for place in places(batch))
         if labels.min() < 0 or labels.max() >= self.num_classes:
             raise UnlearningError(f"A {stage} label is out of range: classes are numbered 0 to {self.num_classes - 1}.")
         probabilities, labels = self.predict_proba(inputs), labels.long().reshape(-1, 1)

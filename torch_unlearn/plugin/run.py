@@ -298,21 +298,23 @@ class Run:
     def _retrain(self, changes: Changes, **fields: Any) -> None:
         before, self.broken = self.current, True
         staging = self.staging = Staging(before.run, self.catalogue)
-        folders = [saver.dirpath for saver in model_checkpoints(self.trainer)]
-        folder = next((entry.path.parent for entry in staging.old if entry.ranked), None)
+        had = [(saver.best_model_path, saver.last_model_path) for saver in model_checkpoints(self.trainer)]
 
-        def keep_folders() -> None:
-            for saver, used in zip(model_checkpoints(self.trainer), folders, strict=False):
-                saver.dirpath = (
-                    saver.dirpath
-                    or (used if used and staging.name not in str(used) else None)
-                    or (folder and str(folder))
-                )
+        def keep_places() -> None:
+            savers = model_checkpoints(self.trainer)
+            # A Trainer from `build` would start a new version folder, away from the run's checkpoints.
+            taken = {Path(saver.dirpath) for saver in savers if saver.dirpath}
+            folders = [e.path.parent for e in staging.old if self.target and e.ranked and e.path.parent not in taken]
+            for saver, paths in zip(savers, had, strict=False):
+                saver.dirpath = saver.dirpath or next(map(str, folders), None)
+                if not self.current.manifest.ids:
+                    # Nothing will be trained or saved, so the old files are replaced where they are.
+                    saver.best_model_path, saver.last_model_path = paths
 
         unblock(self.model)
         try:
             self._update(**fields, resumed=False)
-            self.replay(keep_folders)
+            self.replay(keep_places)
             new = staging.commit(self.trainer, self.group.lead)
             self.staging = None
             changes.replaced += sorted(map(str, new))

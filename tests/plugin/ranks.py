@@ -1,0 +1,40 @@
+"""What each rank runs in the ddp tests."""
+
+import sys
+
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+
+from tests import helpers as h
+from tests.plugin.variants import jitter
+from torch_unlearn import BBQ, UnlearningError
+
+DDP = {"strategy": "ddp", "devices": 2}
+
+
+def network(root, rows, **options):
+    more = {"train_transform": jitter, "val_dataset": h.vectors(12, 1), "callbacks": [ModelCheckpoint(save_last=True)]}
+    return h.fit(h.Net(), rows, root, options=DDP, **more, **options)
+
+
+if __name__ == "__main__":
+    found = {}
+    if sys.argv[1] == "forget":
+        rows = h.Watched(h.vectors())
+        trainer, model, data = network("run", rows)
+        found = {"core": data.queried_ids, "read": len(set(rows.reads) - set(data.queried_ids))}
+        try:
+            data.unlearn([-1])
+        except UnlearningError as error:
+            found["refusal"] = str(error)
+        found["receipts"] = [
+            data.unlearn(request).retrained for request in (h.outside(data), found["core"][:2], found["core"][2:7])
+        ]
+    else:
+        core = torch.load("forget0.pt")["core"][7:]
+        trainer, model, data = network("fresh", [h.vectors()[i] for i in core], ids=core)
+        for name, options in (("bbq", {"sampler": BBQ(0.4)}), ("probe", {})):
+            _, probe, probe_data = h.fit(dataset=h.vectors(900), root=name, budget=200, options=DDP | options)
+            probe_data.unlearn(range(50))
+            found[name] = probe.state_dict()
+    torch.save(found | {"state": model.state_dict()}, f"{sys.argv[1]}{trainer.global_rank}.pt")

@@ -1,0 +1,28 @@
+import torch
+
+from tests import helpers as h
+from tests.plugin import ranks
+from torch_unlearn import BBQ
+
+
+def test_two_ranks_agree_with_one_on_the_core_and_retrain_together():
+    h.python(ranks.__file__, "forget")
+    h.python(
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        "--nproc-per-node=2",
+        ranks.__file__,
+        "fresh",
+    )
+    forgot, fresh = ([torch.load(f"{name}{rank}.pt") for rank in range(2)] for name in ("forget", "fresh"))
+    for rank in range(2):
+        assert forgot[rank]["core"] == h.fit(root=f"alone{rank}")[2].queried_ids and forgot[rank]["read"] < 60
+        assert forgot[rank]["receipts"] == [False, True, True] and "negative" in forgot[rank]["refusal"]
+        assert h.same(forgot[rank]["state"], fresh[rank]["state"])
+    assert h.same(h.weights("run/checkpoints/last.ckpt"), fresh[0]["state"])
+    for name, options in (("bbq", {"sampler": BBQ(0.4)}), ("probe", {})):
+        _, probe, data = h.fit(dataset=h.vectors(900), root=f"alone-{name}", budget=200, options=options)
+        data.unlearn(range(50))
+        assert h.same(probe, fresh[0][name]) and h.same(probe, fresh[1][name])
