@@ -86,6 +86,6 @@ def _print_capacity(datasets: dict[str, Dataset], seeds: int) -> None:
                 cells[share] = f"{kept:.1f} / {fresh:.1f}"
             _print_row(name, kind, *cells.values())
     _print_row("largest gain", "", *(f"{worst[share]:.2f}" for share in shares))
-    safe = min(share for share in shares if all(worst[other] <= TOLERANCE for other in shares if other >= share))
-    print(f"\nDown to {safe:.0%} of the core, reselecting gains at most {TOLERANCE:g} point in every row.")
+    due = next((f"at {share:.0%}" for share in shares if worst[share] > TOLERANCE), "at none of these shares")
+    print(f"\nReselecting first gains more than {TOLERANCE:g} point, in some row, {due}.")
     print(f"Receipts call for it below {RESELECT_BELOW:.0%}.")

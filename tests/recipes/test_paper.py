@@ -72,4 +72,4 @@ def test_the_capacity_benchmark_prints_both_tables(capsys):
     output = capsys.readouterr().out
     assert len(re.findall(r"\d\.\d{3} \(\d+ rows\)", output)) == len(capacity.BUDGETS)
     assert "| digits | random |" in output and "| digits | skewed |" in output
-    assert re.search(r"Down to \d+% of the core", output)
+    assert re.search(r"first gains more than 1 point, in some row, at \d+%", output)

@@ -87,7 +87,8 @@ class CoreSetClassifier(nn.Module):
         removed, unused = core.sort_out(ids)
         copies = self.remove(keys(removed)) if removed else []
         capacity = Capacity(len(core.slots), self.settings.get("budget"))
-        return Receipt(bool(removed), removed, unused, unused.copy(), copies, capacity)
+        # With no dataset to check against, the unused ids are the unverified ones, and one list serves as both.
+        return Receipt(bool(removed), removed, unused, unused, copies, capacity)
 
     def remove(self, keys: list[Id]) -> list[Id]:
         """Erase keys that are known to be in the core, and return the ids of surviving copies."""

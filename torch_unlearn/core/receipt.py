@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from torch_unlearn.core.ids import Id
 from torch_unlearn.errors import some
 
-# docs/guarantee.md gives the measurement behind this share.
-RESELECT_BELOW = 0.75
+# The share at which reselecting first wins back over a point of accuracy in recipes/benchmarks/capacity.py.
+RESELECT_BELOW = 0.9
 
 
 @dataclass(slots=True)
