@@ -62,8 +62,8 @@ def sparkline(deletions: Sequence[int], lines: Lines) -> str:
 def auc_bar(estimate: Estimate) -> str:
     """An AUC and its interval on a scale from 0.3 to 1, with a mark at chance."""
     low, value, high, chance = (
-        4 + 132 * max(number - 0.3, 0) / 0.7 for number in (estimate["low"], estimate["value"], estimate["high"], 0.5)
+        4 + 102 * max(number - 0.3, 0) / 0.7 for number in (estimate["low"], estimate["value"], estimate["high"], 0.5)
     )
-    parts = [_line("grid", [(4, 9), (136, 9)]), _line("chance", [(chance, 0), (chance, 18)])]
+    parts = [_line("grid", [(4, 9), (106, 9)]), _line("chance", [(chance, 0), (chance, 18)])]
     parts += [_line("core", [(low, 9), (high, 9)]), f'<circle class="core" cx="{value:.1f}" cy="9" r="2.5"/>']
-    return _svg(140, 18, "The AUC and its interval, beside chance", parts)
+    return _svg(110, 18, "The AUC and its interval, beside chance", parts)

@@ -78,7 +78,7 @@ def _erased(stages: Report) -> Finding:
     before, after, reselected = stages["before"], stages["after"], stages["reselected"]
     if after["auc"] is None:
         return _too_few("erased", after)
-    figures = f"The attack reaches {_auc(after)} after erasure, and {_auc(before)} before it. Guessing gives 0.5."
+    figures = f"The attack reaches {_auc(after)} after erasure, and {_auc(before)} before it."
     if not after["above_chance"]:
         if before["above_chance"]:
             return _finding(CLEAR, "Erased examples were not recognised.", figures)
@@ -86,7 +86,7 @@ def _erased(stages: Report) -> Finding:
         return _finding(UNKNOWN, "Erased examples were not recognised.", text)
     outcome = "still beats guessing" if reselected["above_chance"] else "does no better than guessing"
     text = (
-        f"{figures} An erased example is no longer trained on, but it helped decide which others were selected. "
+        f"{figures} The usual cause is that an erased example helped decide which others were selected. "
         f"Once a new core is selected, the attack {outcome}: {_auc(reselected)}."
     )
     return _finding(ALERT if after["auc"]["low"] > STRONG else NOTE, "Erased core examples left a signal.", text)

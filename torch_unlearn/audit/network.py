@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import ModelSummary
 from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.profilers import PassThroughProfiler
 from torch import Tensor
@@ -16,6 +17,7 @@ from torch_unlearn.core.ids import words
 from torch_unlearn.data.batches import Batches
 from torch_unlearn.data.classes import Numbering
 from torch_unlearn.data.encoders import eval_mode
+from torch_unlearn.data.rows import places
 from torch_unlearn.data.source import Source
 from torch_unlearn.errors import UnlearningError
 from torch_unlearn.plugin.run import Run
@@ -24,11 +26,13 @@ from torch_unlearn.store.record import Manifest
 
 
 def silence(trainer: Trainer) -> None:
-    """Turn off what a Trainer writes other than through its checkpoint plugin, and its progress bar."""
+    """Turn off what a Trainer writes other than through its checkpoint plugin, and what it prints."""
     trainer.loggers = [DummyLogger()] if trainer.loggers else []
     trainer.profiler = PassThroughProfiler()  # type: ignore[attr-defined]
     for saver in model_checkpoints(trainer):
         saver.save_last = bool(saver.save_last)
+    callbacks = trainer.callbacks  # type: ignore[attr-defined]
+    callbacks[:] = [callback for callback in callbacks if not isinstance(callback, ModelSummary)]
     if trainer.progress_bar_callback is not None:
         trainer.progress_bar_callback.disable()
 
@@ -74,7 +78,7 @@ class NetworkLearner:
                 batch = batches.__getitems__(list(range(start, min(start + data.batch_size, len(ids)))))
                 batch = model._on_before_batch_transfer(trainer.precision_plugin.convert_input(batch))
                 batch = trainer.strategy.batch_to_device(batch)
-                inputs, label = (batch[place] for place in source.rows.places(batch))
+                inputs, label = (batch[place] for place in places(batch, *source.rows.keys))
                 labels.append(label.reshape(-1).long().cpu())
                 scores.append(self._forward(inputs, len(label)))
         return torch.cat(scores), torch.cat(labels)

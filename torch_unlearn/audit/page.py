@@ -15,11 +15,11 @@ _HEAD = (
 )
 _LEVELS = {CLEAR: "Clear", NOTE: "Note", ALERT: "Alert", UNKNOWN: "Unknown"}
 _ATTACKS = (
-    ("core", "before", "Core, kept", "before others are erased"),
-    ("core", "after", "", "after others are erased"),
-    ("erased", "before", "Core, erased", "before, or if retraining were skipped"),
+    ("core", "before", "Core, kept", "before the erasures"),
+    ("core", "after", "", "after the erasures"),
+    ("erased", "before", "Core, erased", join("before erasure", tag("small", "or if retraining is skipped"))),
     ("erased", "after", "", "after erasure"),
-    ("erased", "reselected", "", "after erasure and reselecting"),
+    ("erased", "reselected", "", "after reselecting"),
     ("never_used", "before", "Never used", "before erasure"),
     ("never_used", "after", "", "after erasure"),
 )
@@ -61,7 +61,8 @@ def _conclusion(report: Report) -> Html:
     ]
     about = (
         f"The model is trained on a core of {run['core']:,} of the {run['surviving']:,} surviving examples, and the "
-        "rest were never used. Erasing a core example trains it again without that example."
+        "rest are not used. When a core example is erased, the model is trained again without it. The attack tries "
+        "to tell whether an example was in the data: its AUC is 0.5 if it only guesses, and 1 if it is always right."
     )
     return tag(
         "header",
@@ -100,8 +101,8 @@ def _membership(report: Report) -> Html:
         "A coin decides whether each example is in a simulated dataset, from which a core is selected and a model "
         "trained. The attacker sees the model's scores, compares them with those of "
         f"{settings['references']} reference models, and guesses the coin. Members and non-members come from the "
-        "same group, so they are equally hard. AUC is how often a member is ranked above a non-member: 0.5, the "
-        "upright mark, is guessing, and 1 is certainty."
+        "same group, so they are equally hard. AUC is how often a member is ranked above a non-member, and the "
+        "upright mark is guessing."
     )
     fewest = " and ".join(f"{needed(rate):,}" for rate in RATES.values())
     notes = (
