@@ -85,7 +85,7 @@ print("The sampler keeps laws 1 and 2 on this data.")
 
 # 4. Erase one support vector of each class, in both ways.
 classifier = CoreSetClassifier(sampler, num_classes=2).fit(features, labels)
-core = classifier.queried_ids
+core = [int(id_) for id_ in classifier.queried_ids]
 grid = torch.cartesian_prod(torch.linspace(-3, 3, 60), torch.linspace(-4, 4, 60))
 original = classifier(grid).diff()
 distance = classifier(features).diff().abs()[:, 0]
@@ -94,12 +94,12 @@ survivors = [id_ for id_ in range(args.rows) if id_ not in erased]
 
 classical = HardMargin().fit(features[survivors], labels[survivors], 2).side(grid.double())
 print(classifier.unlearn(erased))
-left = classifier.queried_ids
+left = [int(id_) for id_ in classifier.queried_ids]
 fresh = CoreSetClassifier(sampler, num_classes=2).fit(features[left], labels[left], left)
 print(f"Identical to a fresh fit on the surviving core: {torch.equal(classifier(grid), fresh(grid))}")
 
 # 5. The picture.
-panels = [
+panels: list[tuple[str, Tensor, list[int], list[int]]] = [
     (f"Original model\nstores a core of {len(core)} of {args.rows}", original, core, []),
     (f"Classical unlearning\nrefits on all {len(survivors)} survivors", classical, survivors, erased),
     (f"System-aware unlearning\nrefits on the {len(left)} left in the core", classifier(grid).diff(), left, erased),

@@ -38,7 +38,7 @@ def best_penalty(features: Any, labels: Any, test_features: Any, test_labels: An
     parts = [_moments(rows[s::shards], labels[s::shards], int(labels.max()) + 1) for s in range(shards)]
 
     def accuracy(penalty: float) -> float:
-        weight = sum(np.linalg.solve(_penalised(gram, penalty), sums) for gram, sums in parts)
+        weight = np.mean([np.linalg.solve(_penalised(gram, penalty), sums) for gram, sums in parts], 0)
         return float(((test_rows @ weight[:-1] + weight[-1]).argmax(1) == test_labels).mean())
 
     return max(PENALTIES, key=accuracy)
