@@ -54,13 +54,19 @@ requests = {
 }
 
 
-def timed(prepare: Callable[[], Any], work: Callable[[Any], Any], rival: bool = False) -> tuple[float, Any]:
+Threads = tuple[int | None, ...]
+ROW_THREADS: Threads = (1,) if args.features < 256 else (None, 1)
+THREADS: dict[str, Threads] = {"BBQ": (None,), "rank-one downdate": ROW_THREADS}
+
+
+def timed(prepare: Callable[[], Any], work: Callable[[Any], Any], counts: Threads = (None,)) -> tuple[float, Any]:
     """The median time of `work` on a newly prepared object, and the last result.
 
-    Threads can slow small BLAS calls, so a rival is timed with one thread too, and keeps its better time.
+    Threads can slow small BLAS calls, so a rival is timed with one thread too, and keeps its better time. On short
+    rows one thread is the faster for a row at a time, and several stall on a busy machine, so they are not tried.
     """
     medians = []
-    for threads in (None, 1) if rival else (None,):
+    for threads in counts:
         seconds = []
         for _ in range(args.repeats):
             subject, result = prepare(), None
@@ -91,7 +97,7 @@ def fit_bbq() -> CoreSetClassifier:
 
 
 pool, _ = make_pool(features, labels, None, 2, torch.device("cpu"))
-loop_time, looped = timed(lambda: features.astype(np.float64), loop_over_rows, rival=True)
+loop_time, looped = timed(lambda: features.astype(np.float64), loop_over_rows, ROW_THREADS)
 select_time, _ = timed(lambda: pool, BBQ(kappa=args.kappa).select)
 fit_time, fitted = timed(lambda: None, lambda _: fit_bbq())
 stored = len(fitted.queried_ids)
@@ -112,24 +118,24 @@ def predict(model: Any, rows: Array) -> Array:
     return model(torch.from_numpy(rows)).argmax(1).numpy() if callable(model) else model.predict(rows)
 
 
-def erase(prepare: Callable[[], Any], calls: list[Any]) -> tuple[float, Any]:
+def erase(name: str, calls: list[Any]) -> tuple[float, Any]:
     def work(model: Any) -> Any:
         for ids in calls:
             model.unlearn(ids)
         predict(model, test_features[:1])
         return model
 
-    return timed(prepare, work, rival=prepare is not fit_bbq)
+    return timed(methods[name], work, THREADS.get(name, (None, 1)))
 
 
 for kind, request in requests.items():
     print(f"{len(request):,} deletions, {kind}\n")
     print("| method | rows stored | accuracy after | one call each, s | one call in all, s |\n" + "| --- " * 5 + "|")
     times = {}
-    for name, prepare in methods.items():
+    for name in methods:
         singles = request.tolist()[: args.sample if name in ("SISA", "exact retraining") else None]
-        each = erase(prepare, singles)[0] * len(request) / len(singles)
-        at_once, model = erase(prepare, [request])
+        each = erase(name, singles)[0] * len(request) / len(singles)
+        at_once, model = erase(name, [request])
         times[name] = each, at_once
         accuracy = (predict(model, test_features) == test_labels).mean()
         share = (stored if name == "BBQ" else len(model.rows)) / args.rows
