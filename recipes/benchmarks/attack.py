@@ -1,5 +1,6 @@
 """What membership inference finds before and after erasure, and the trace that selection leaves."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -14,8 +15,10 @@ from torch_unlearn.audit.trace import measure_trace
 from torch_unlearn.core.inputs import make_pool
 
 Dataset = tuple[Tensor, Tensor, Tensor, Tensor]
-PROBE_EXAMPLES, NETWORK_EXAMPLES = 16_000, 5_000
-BUDGET, REFERENCES, TRIALS, MOST_ROUNDS = 0.1, 8, 5, 3
+PROBE_EXAMPLES, NETWORK_EXAMPLES = 60_000, 5_000
+BUDGET, REFERENCES, TRIALS = 0.1, 8, 10
+# A round makes members of a quarter of the core in each group. Rounds stop once there are enough.
+ENOUGH_MEMBERS, MOST_ROUNDS = 1250, 3
 EVERY_ROW = (
     ("core", "before"),
     ("erased", "before"),
@@ -64,25 +67,25 @@ class Skipping(Overfitted):
 
 def run(datasets: dict[str, Dataset], seeds: int) -> None:
     """Print both tables in Markdown. A dataset is (features, labels, test features, test labels)."""
-    rounds = min(seeds, MOST_ROUNDS)
-    print(f"Membership inference with {REFERENCES} reference models, over {rounds} round(s), with 95% intervals.")
-    print(f"Cores are {BUDGET:.0%} of the first {PROBE_EXAMPLES:,} examples, or {NETWORK_EXAMPLES:,} for a network.\n")
+    print(f"Membership inference with {REFERENCES} reference models, pooled over rounds, with 95% intervals.")
+    print(f"Cores are {BUDGET:.0%} of up to {PROBE_EXAMPLES:,} examples, or of {NETWORK_EXAMPLES:,} for a network.\n")
     _print_header("features", "model", "examples", "when", "members", "AUC", "TPR in % at 1% FPR", "at 0.1% FPR")
     traces = {}
     for name, dataset in datasets.items():
-        probe = _lab(dataset, PROBE_EXAMPLES, GeneralBBQ, ProbeLearner)
+        network = _lab(dataset, NETWORK_EXAMPLES, GeneralBBQ, Overfitted)
         cases = {
-            "probe": (probe, EVERY_ROW),
+            "probe": (_lab(dataset, PROBE_EXAMPLES, GeneralBBQ, ProbeLearner), EVERY_ROW),
             "probe, uniform core": (_lab(dataset, PROBE_EXAMPLES, Uniform, ProbeLearner), EVERY_ROW[1:3]),
-            "overfitted network": (_lab(dataset, NETWORK_EXAMPLES, GeneralBBQ, Overfitted), EVERY_ROW),
+            "overfitted network": (network, EVERY_ROW),
             "network, retraining skipped": (_lab(dataset, NETWORK_EXAMPLES, GeneralBBQ, Skipping), EVERY_ROW[2:3]),
         }
         for model, (lab, rows) in cases.items():
+            rounds = min(seeds, MOST_ROUNDS, math.ceil(ENOUGH_MEMBERS / (BUDGET * len(lab.pool) / 4)))
             found = measure_membership(lab, REFERENCES, rounds, np.random.default_rng(0))
             for group, stage in rows:
                 _print_row(name, model, group.replace("_", " "), stage, *_cells(found[group][stage]))
-        traces[name] = measure_trace(probe, TRIALS, np.random.default_rng(0))
-    print("\nOne example is erased. An attacker with the stored core and all surviving data selects again:\n")
+        traces[name] = measure_trace(network, TRIALS, np.random.default_rng(0))
+    print(f"\nOne of {NETWORK_EXAMPLES:,} examples is erased. An attacker with the core and the rest selects again:\n")
     _print_header("features", "erased", "the cores differ", "stored examples that the rerun drops")
     for name, trace in traces.items():
         for case, found in trace.items():
@@ -91,7 +94,9 @@ def run(datasets: dict[str, Dataset], seeds: int) -> None:
 
 
 def _lab(dataset: Dataset, count: int, sampler: type, learner: type) -> Lab:
-    pool, classes = make_pool(dataset[0][:count], dataset[1][:count], None, None, torch.device("cpu"))
+    # A dataset may be sorted by class, so its first examples would not do.
+    part = torch.randperm(len(dataset[1]), generator=torch.Generator().manual_seed(0))[:count].sort().values
+    pool, classes = make_pool(dataset[0][part], dataset[1][part], None, None, torch.device("cpu"))
     return Lab(pool, sampler(BUDGET).resolve(len(pool)), learner(pool, classes))
 
 
