@@ -179,6 +179,14 @@ def test_a_near_miss_is_refused_with_the_match_named(typed):
     assert unlearn_checkpoint(CKPT, ids=["17"]).removed == ["17"]
 
 
+def test_a_near_miss_of_a_position_is_named_too_and_a_generator_is_read_once():
+    h.saved(budget=120)
+    with pytest.raises(UnlearningError, match="but 17 is in the core"):
+        unlearn_checkpoint(CKPT, ["17.0"])
+    Path("run/unlearning.sqlite").unlink()
+    assert unlearn_checkpoint(CKPT, (index for index in (1, 2))).removed == [1, 2]
+
+
 def test_without_the_dataset_ids_are_unverified_and_with_it_checked():
     options = {"ids": h.names(), "subjects": list(range(120))}
     h.saved(**options)

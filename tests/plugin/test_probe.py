@@ -210,6 +210,15 @@ def load_head(path):
     return {name[5:]: tensor for name, tensor in h.weights(path).items() if name.startswith("head.")}
 
 
+def test_an_old_state_dict_cannot_be_saved_back():
+    trainer, model, data = h.fit()
+    old = h.copy_state(model)
+    data.unlearn(data.queried_indices[0])
+    model.load_state_dict(old)
+    with pytest.raises(UnlearningError, match="behind the ledger's back"):
+        trainer.save_checkpoint("model.ckpt")
+
+
 def test_the_parts_need_each_other():
     data = UnlearningDataModule(h.vectors())
     with pytest.raises(UnlearningError, match="not been fitted"):

@@ -17,6 +17,7 @@ def read(text, **options):
         "a1\nb2",
         "\ufeffa1 \r\n\r\n  b2\r\n",
         "a1\rb2\r",
+        "```csv\nid\na1\nb2\n```",
         '"a1",\n"b2",\n,\n',
         "Erasure requests, March\n\na1\nb2\n",
         "ID\na1\nb2\n",

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from torch_unlearn.checkpoint.opening import Build, Opened, PathLike, call_build, revive
+from torch_unlearn.core.ids import as_ids
 from torch_unlearn.core.receipt import Receipt
 from torch_unlearn.store.catalogue import Catalogue
 from torch_unlearn.store.database import NAME
@@ -35,6 +36,7 @@ def unlearn_checkpoint(
         purge: Delete other runs' stale files where they cannot be mended.
         dry_run: Say what would happen, and change nothing.
     """
+    indices, ids, subjects = as_ids(indices, "indices"), as_ids(ids), as_ids(subjects, "subjects")
     opened = Opened.at(path, ledger)
     built = None if build is None else call_build(build)
     roster = None if built is None else built[2].source.roster

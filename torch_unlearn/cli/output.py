@@ -18,7 +18,7 @@ class Outcome:
         if as_json:
             print(json.dumps(self.value, indent=2, default=plain))
         elif self.text:
-            print(self.text)
+            print(self.text.encode(encoding := sys.stdout.encoding or "utf-8", "backslashreplace").decode(encoding))
         return self.code
 
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from lightning.pytorch import LightningModule, Trainer
 
+from torch_unlearn.core.group import Group
 from torch_unlearn.errors import UnlearningError
 from torch_unlearn.plugin.blocking import block, unblock
 from torch_unlearn.plugin.callback import find_callback
@@ -142,8 +143,7 @@ class Custody:
                 refuse_stale(run.catalogue.ledger, record, path)
             return dict(checkpoint)
         catalogue = self._home(trainer, record, path)
-        if catalogue is not None:
-            self._admit(catalogue, checkpoint, record, path, fitting or run is not None)
+        Group(trainer.world_size > 1).lead(lambda: self._admit(checkpoint, record, path, run is not None))
         if run is not None:
             run.record = dataclasses.replace(record, resumed=record.resumed or fitting)
             if fitting and run.probe is None:
@@ -154,9 +154,10 @@ class Custody:
             self._watch(model, record)
         return dict(checkpoint)
 
-    def _admit(self, catalogue: Catalogue, checkpoint: dict[str, Any], record: Record, path: Path, owned: bool) -> None:
+    def _admit(self, checkpoint: dict[str, Any], record: Record, path: Path, owned: bool) -> None:
         """Refuse a stale checkpoint, and one whose erasures this DataModule's ledger would not know."""
-        ledger, home = catalogue.ledger, Ledger.find(record, path)
+        assert self._catalogue is not None
+        ledger, home = self._catalogue.ledger, Ledger.find(record, path)
         if owned and record.dataset != ledger.dataset:
             raise UnlearningError(
                 f"{path} was trained on the dataset {record.dataset!r}, and this one is named {ledger.dataset!r}. "
@@ -172,4 +173,4 @@ class Custody:
         if record.dataset == ledger.dataset:
             refuse_stale(ledger, record, path)
             with ledger.lock():
-                catalogue.notice(path, checkpoint, record)
+                self._catalogue.notice(path, checkpoint, record)

@@ -12,7 +12,6 @@ from torchmetrics import MeanMetric
 
 from torch_unlearn.core.classifier import CoreSetClassifier
 from torch_unlearn.core.fixed import full_precision
-from torch_unlearn.core.limits import check_count
 from torch_unlearn.data.encoders import BuiltinEncoder, encode
 from torch_unlearn.data.rows import input_of, places
 from torch_unlearn.errors import UnlearningError
@@ -31,13 +30,13 @@ class LinearProbe(LightningModule):
     Args:
         encoder: Turns a batch of inputs into features, and must never have seen this data. With None, vectors are
             used as they are, and images get a built-in encoder.
+        num_classes: By default as many as the training set has.
     """
 
-    def __init__(self, encoder: nn.Module | None = None, num_classes: int = 10) -> None:
+    def __init__(self, encoder: nn.Module | None = None, num_classes: int | None = None) -> None:
         super().__init__()
         self.head = CoreSetClassifier(num_classes=num_classes)
-        check_count(self.head.num_classes, "num_classes")
-        self.num_classes = int(num_classes)
+        self.num_classes = self.head.num_classes
         self.save_hyperparameters({"num_classes": self.num_classes}, logger=False)
         self.encoder = BuiltinEncoder() if encoder is None else encoder
         if isinstance(self.encoder, nn.Module):
@@ -75,6 +74,7 @@ class LinearProbe(LightningModule):
             )
         self.trainer.fit_loop.max_epochs = 1
         self.trainer.log_every_n_steps = self.trainer.check_val_every_n_epoch = 1
+        self.trainer.limit_train_batches = self.trainer.val_check_interval = 1.0
         self.trainer.num_sanity_val_steps = 0
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
@@ -85,9 +85,9 @@ class LinearProbe(LightningModule):
 
     def _evaluate(self, batch: Any, stage: str) -> None:
         inputs, labels = (batch[place] for place in places(batch))
-        if labels.min() < 0 or labels.max() >= self.num_classes:
-            raise UnlearningError(f"A {stage} label is out of range: classes are numbered 0 to {self.num_classes - 1}.")
         probabilities, labels = self.predict_proba(inputs), labels.long().reshape(-1, 1)
+        if labels.max() > (last := probabilities.shape[1] - 1) or labels.min() < 0:
+            raise UnlearningError(f"A {stage} label is out of range: classes are numbered 0 to {last}.")
         values = {
             "acc": probabilities.argmax(1, True) == labels,
             "loss": -probabilities.gather(1, labels).clamp_min(1e-30).log(),

@@ -5,7 +5,6 @@ import uuid
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from itertools import compress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +12,6 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.trainer.states import TrainerStatus
 
 from torch_unlearn.core.group import Group
-from torch_unlearn.core.ids import keys
 from torch_unlearn.core.receipt import Receipt
 from torch_unlearn.data.encoders import BuiltinEncoder
 from torch_unlearn.data.seeding import isolated, remember_random_state, seed_all
@@ -29,7 +27,7 @@ from torch_unlearn.store import stale
 from torch_unlearn.store.catalogue import Catalogue, Entry
 from torch_unlearn.store.erasure import Erasure, unfinished
 from torch_unlearn.store.ledger import Erased
-from torch_unlearn.store.probe_file import frozen_digest
+from torch_unlearn.store.probe_file import frozen_digest, shrink_head
 from torch_unlearn.store.record import Manifest, Record, environment
 from torch_unlearn.store.stale import Changes, Loaded
 
@@ -170,7 +168,8 @@ class Run:
         assert self.probe is not None
         manifest, device = selection.manifest, self.probe.head.device
         rows, labels = selection.rows.to(device), manifest.labels.to(device, copy=True)
-        self.probe.head.fit_core(rows, labels, manifest.ids, manifest.sampler, self.probe.num_classes)
+        classes = self.probe.num_classes or selection.num_classes
+        self.probe.head.fit_core(rows, labels, manifest.ids, manifest.sampler, classes)
         self._update(conditions=environment(device), frozen=frozen_digest(self.probe.state_dict()))
 
     @property
@@ -181,6 +180,15 @@ class Run:
     def check_usable(self) -> None:
         if self.broken and not self.replaying:
             raise UnlearningError(_PENDING)
+        if (
+            self.record is not None
+            and self.probe is not None
+            and self.probe.head.queried_ids != self.record.manifest.ids
+        ):
+            raise UnlearningError(
+                "The probe's head was changed behind the ledger's back, by load_state_dict or head.unlearn. "
+                "Call data.reselect(), or load a checkpoint with ckpt_path."
+            )
         if self.record is not None and self.catalogue is not None:
             self.catalogue.ledger.refuse_stale(self.record.manifest, "The model", "Call data.unlearn([]) to mend it.")
 
@@ -220,7 +228,7 @@ class Run:
         self.group.lead(lambda: checked[0].accept())
         with unfinished():
             if keep is not None and self.probe is not None:
-                changes.copies = self.probe.head.remove(keys(list(compress(before.ids, (not kept for kept in keep)))))
+                changes.copies = shrink_head(self.probe.head, manifest.ids)
                 self._update(manifest=manifest, conditions=environment(self.probe.head.device))
                 self.trainer._logger_connector.reset_metrics()
             elif keep is not None:

@@ -44,6 +44,7 @@ class Selection:
     manifest: Manifest
     rows: Tensor
     layout: str | None
+    num_classes: int
 
 
 def surviving_indices(ledger: Ledger | None, roster: Roster) -> list[int]:
@@ -104,7 +105,7 @@ class Selector:
             sampler=describe(sampler),
         )
         with full_precision(self.device):
-            return Selection(manifest, pool.take(chosen), layout)
+            return Selection(manifest, pool.take(chosen), layout, max(len(classes or ()), int(labels.max()) + 1))
 
     def _candidates(self, roster: Roster) -> list[int]:
         if self.ledger is not None and roster.positional:

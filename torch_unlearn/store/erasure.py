@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from torch_unlearn.core.ids import keys
+from torch_unlearn.core.ids import as_ids, keys
 from torch_unlearn.core.receipt import Capacity, Receipt
 from torch_unlearn.errors import PendingError, UnlearningError
 from torch_unlearn.store import layouts, stale
@@ -48,6 +48,11 @@ class Erasure:
                 raise UnlearningError("The run has ids of its own and this dataset has none. Pass it the same `ids`.")
             if size not in (None, len(roster.ids)):
                 raise layouts.shifted(self.ledger, f"its length went from {size:,} to {len(roster.ids):,}")
+        indices, ids = as_ids(indices, "indices"), as_ids(ids)
+        if record.layout is not None:
+            refuse_unknown(
+                [k for k in keys(ids + indices) if isinstance(k, str)], "Id", lambda: record.manifest.ids, None
+            )
         self.request = parse_request(indices, ids, subjects, roster, record.layout is not None, size)
         self._own = self.ledger.core(record.manifest)
         self._survey(entries)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torch_unlearn.core.classifier import CoreSetClassifier
+from torch_unlearn.core.ids import Id, keys
 from torch_unlearn.errors import UnlearningError
 
 HEAD = "head."
@@ -27,6 +28,11 @@ def load_head(checkpoint: dict[str, Any], path: Path | str) -> CoreSetClassifier
             f"The head in {path} is damaged ({error}). It was left as it is: use a backup."
         ) from error
     return head
+
+
+def shrink_head(head: CoreSetClassifier, ids: list[Id]) -> list[Id]:
+    """Erase from the head all but these ids, and return those among them that are copies of an erased one."""
+    return head.remove(list(head.core.slots.keys() - keys(ids)))
 
 
 def with_head(state: Mapping[str, Any], head: dict[str, Tensor]) -> dict[str, Any]:

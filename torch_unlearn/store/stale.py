@@ -3,17 +3,16 @@
 import dataclasses
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from itertools import compress
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from torch_unlearn.core.ids import Id, keys
+from torch_unlearn.core.ids import Id
 from torch_unlearn.store import files
 from torch_unlearn.store.catalogue import Catalogue, Entry
 from torch_unlearn.store.exports import write_export
-from torch_unlearn.store.probe_file import load_head, with_head
+from torch_unlearn.store.probe_file import load_head, shrink_head, with_head
 from torch_unlearn.store.record import Record, environment
 
 Loaded = tuple[dict[str, Any], Record]
@@ -38,14 +37,13 @@ def open_checkpoint(path: Path) -> Loaded:
 def mend_probe(catalogue: Catalogue, entry: Entry, loaded: Loaded, changes: Changes) -> Loaded:
     """Rewrite a probe's checkpoint without the erased examples."""
     (checkpoint, record), ledger = loaded, catalogue.ledger
-    keep = ledger.erased().survivors(ledger.core(record.manifest))
+    manifest = ledger.shrink(record.manifest, ledger.erased().survivors(ledger.core(record.manifest)))
     head = load_head(checkpoint, entry.path)
-    changes.copies += head.remove(keys(list(compress(record.manifest.ids, (not kept for kept in keep)))))
+    changes.copies += shrink_head(head, manifest.ids)
     checkpoint = checkpoint | {"state_dict": with_head(checkpoint["state_dict"], head.state_dict())}
     if "callbacks" in checkpoint:
         # They hold the old model's scores.
         checkpoint["callbacks"] = {}
-    manifest = ledger.shrink(record.manifest, keep)
     record = dataclasses.replace(record, manifest=manifest, conditions=environment(torch.device("cpu")))
     catalogue.save(entry.path, checkpoint, record, entry.ranked)
     changes.replaced.append(str(entry.path))

@@ -33,7 +33,8 @@ def _read(path: Path) -> str:
         text = "\0"
     if "\0" in text:
         raise UnlearningError(f'{path} is not UTF-8 text. Save it as "CSV UTF-8" or as a UTF-8 text file.')
-    return text
+    # A list that was pasted from a chat or a ticket may still have its code fences.
+    return re.sub(r"^```\w*$", "", text, flags=re.MULTILINE)
 
 
 def _fold(name: str) -> str:
