@@ -20,7 +20,7 @@ from torch_unlearn.errors import UnlearningError
 class Sampler(Protocol):
     """Picks the core. `check_sampler` tests one against the laws."""
 
-    def resolve(self, count: int) -> "Sampler":
+    def resolve(self, count: int) -> Self:
         """A sampler whose settings no longer depend on the size of the dataset, such as a budget as a count."""
 
     def select(self, pool: Pool) -> Tensor:

@@ -1,0 +1,24 @@
+# torch-unlearn fit --config configs/image_folder.yaml --data.train_dataset.root=PHOTOS
+# A linear probe on your own folder, with a subfolder for each class. To erase by person, add
+#   --data.train_dataset.subjects=OWNERS.csv   (columns: file, subject)
+# For a small folder, keep more of it with --trainer.callbacks.sampler.budget=0.5
+model:
+  class_path: torch_unlearn.LinearProbe
+  init_args:
+    encoder:
+      class_path: torch_unlearn.PretrainedEncoder
+      init_args: {name: timm/resnet18.a1_in1k}
+data:
+  train_dataset:
+    class_path: torch_unlearn.ImageFolder
+    init_args: {root: photos, subjects: null}
+trainer:
+  default_root_dir: runs/image_folder
+  max_epochs: 1
+  devices: 1
+  callbacks:
+    - class_path: torch_unlearn.SelectiveSampling
+      init_args:
+        sampler:
+          class_path: torch_unlearn.GeneralBBQ
+          init_args: {budget: 0.1}

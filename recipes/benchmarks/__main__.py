@@ -1,0 +1,41 @@
+"""Every measurement in docs/benchmarks.md, as Markdown tables. Run it on an idle machine.
+
+python -m recipes.benchmarks [SECTION ...] [--fashion FOLDER] [--cifar FOLDER]
+"""
+
+import argparse
+import os
+import platform
+from pathlib import Path
+
+import torch
+
+from recipes.benchmarks import accuracy, attack, capacity, costs, networks, scale
+from recipes.benchmarks.shared import Data
+from torch_unlearn.cli.demo import hush
+
+SECTIONS = {
+    "accuracy": lambda data, options: accuracy.run(data.all_features(), options.seeds),
+    "costs": lambda data, options: costs.run(data.features("Fashion-MNIST", "ResNet-18"), options.plot),
+    "capacity": lambda data, options: capacity.run(data.all_features("ResNet-18"), options.seeds),
+    "attack": lambda data, options: attack.run(data.all_features("ResNet-18"), options.seeds),
+    "networks": lambda data, options: networks.run(data, options.seeds),
+    "scale": lambda data, options: scale.run(data),
+}
+
+parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)} (default: all)")
+parser.add_argument("--fashion", default="datasets", help="Fashion-MNIST's IDX files, or where to download to")
+parser.add_argument("--cifar", default="datasets", help="CIFAR-10 as image folders, or where to download to")
+parser.add_argument("--cache", type=Path, default=Path("datasets/features"), help="where features are kept")
+parser.add_argument("--plot", type=Path, default=Path("docs/images/cost.png"))
+parser.add_argument("--seeds", type=int, default=3)
+options = parser.parse_args()
+if unknown := set(options.sections) - set(SECTIONS):
+    parser.error(f"unknown sections: {', '.join(unknown)}")
+
+hush()
+print(f"{platform.machine()}, {os.cpu_count()} cores, torch {torch.__version__}, {torch.get_num_threads()} threads")
+for name in options.sections or SECTIONS:
+    print(f"\n## {name}\n", flush=True)
+    SECTIONS[name](Data({"Fashion-MNIST": options.fashion, "CIFAR-10": options.cifar}, options.cache), options)

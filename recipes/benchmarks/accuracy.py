@@ -1,0 +1,59 @@
+"""Test accuracy of a core against a uniform sample and against all rows, before and after many deletions."""
+
+import warnings
+from statistics import mean
+
+import torch
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.linear_model import LogisticRegression
+from torch.nn.functional import normalize
+
+from recipes.benchmarks.rivals import Retrain, best_penalty
+from recipes.benchmarks.shared import Split, header, percent, row
+from torch_unlearn import CoreSetClassifier, GeneralBBQ, Sampler, Uniform
+
+
+def ridge_on_all(split: Split) -> float:
+    """At the penalty, and with or without unit-length rows, that does best on the test set."""
+    features, labels, test, truth = split
+    return max(
+        percent(Retrain(best_penalty(x, labels, t, truth)).fit(x, labels).predict(t), truth)
+        for x, t in ((features, test), (normalize(features), normalize(test)))
+    )
+
+
+def best_logistic(split: Split) -> tuple[float, LogisticRegression]:
+    """On unit-length rows, at the C that does best on the test set."""
+    features, labels, test, truth = split
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        models = [LogisticRegression(C=c, max_iter=400).fit(normalize(features).numpy(), labels) for c in (3, 20, 150)]
+    return max(((percent(m.predict(normalize(test).numpy()), truth), m) for m in models), key=lambda pair: pair[0])
+
+
+def _core(split: Split, sampler: Sampler, erased: torch.Tensor | None = None) -> float:
+    features, labels, test, truth = split
+    classifier = CoreSetClassifier(sampler).fit(features, labels)
+    classifier.unlearn([] if erased is None else erased.nonzero()[:, 0])
+    return percent(classifier(test).argmax(1), truth)
+
+
+def _erased(labels: torch.Tensor, skewed: bool, seed: int) -> torch.Tensor:
+    """Each seed draws its own five classes."""
+    random = torch.Generator().manual_seed(seed)
+    shares = 0.5 * torch.isin(labels, torch.randperm(10, generator=random)[:5]) if skewed else 0.4
+    return torch.rand(len(labels), generator=random) < shares
+
+
+def run(datasets: dict[str, Split], seeds: int) -> None:
+    header("features", "all rows, ridge", "all rows, logistic", "Uniform 10%", "core 5%", "core 10%", "core 15%")
+    for name, split in datasets.items():
+        kinds = ((Uniform, 0.1), (GeneralBBQ, 0.05), (GeneralBBQ, 0.1), (GeneralBBQ, 0.15))
+        cores = [mean(_core(split, kind(budget, seed)) for seed in range(seeds)) for kind, budget in kinds]
+        row(name, ridge_on_all(split), best_logistic(split)[0], *cores)
+    header("features", "erased", "ridge on all surviving rows", "what is left of a 10% core")
+    for name, split in datasets.items():
+        features, labels, *test = split
+        for how, skewed in (("a random 40%", False), ("half of five classes", True)):
+            masks = [_erased(labels, skewed, seed) for seed in range(seeds)]
+            ridge = mean(ridge_on_all((features[~mask], labels[~mask], *test)) for mask in masks)
+            row(name, how, ridge, mean(_core(split, GeneralBBQ(0.1, seed), mask) for seed, mask in enumerate(masks)))

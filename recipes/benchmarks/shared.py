@@ -1,0 +1,85 @@
+"""The benchmarks' data, clocks and tables."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from PIL.Image import Image
+from torch import Tensor
+
+from torch_unlearn import PretrainedEncoder, vision_dataset
+from torch_unlearn.data.encoders import BuiltinEncoder, encode, image_tensor
+
+# Training inputs and labels, then test inputs and labels.
+Split = tuple[Tensor, Tensor, Tensor, Tensor]
+ENCODERS = {"ResNet-18": lambda: PretrainedEncoder("timm/resnet18.a1_in1k", size=64), "built-in": BuiltinEncoder}
+
+
+@dataclass
+class Data:
+    roots: dict[str, str]
+    cache: Path
+
+    def _cached(self, name: str, compute: Callable[[], Split]) -> Split:
+        path = self.cache / f"{name}.pt"
+        if not path.exists():
+            self.cache.mkdir(parents=True, exist_ok=True)
+            torch.save(compute(), path)
+        return torch.load(path, weights_only=True)
+
+    def images(self, dataset: str) -> Split:
+        def read(train: bool) -> tuple[Tensor, Tensor]:
+            rows = vision_dataset(dataset, self.roots[dataset], train)
+            images, labels = zip(*(rows[index] for index in range(len(rows))), strict=True)
+            return torch.stack([image_tensor(x) if isinstance(x, Image) else x for x in images]), torch.tensor(labels)
+
+        return self._cached(dataset, lambda: (*read(True), *read(False)))
+
+    def features(self, dataset: str, encoder_name: str) -> Split:
+        def compute() -> Split:
+            encoder, (images, labels, test_images, test_labels) = ENCODERS[encoder_name](), self.images(dataset)
+            train, test = (
+                torch.cat([encode(encoder, batch, batch.device) for batch in part.split(64)])
+                for part in (images, test_images)
+            )
+            return train, labels, test, test_labels
+
+        return self._cached(f"{dataset} {encoder_name}", compute)
+
+    def all_features(self, *encoders: str) -> dict[str, Split]:
+        return {f"{name}, {e}": self.features(name, e) for e in encoders or ENCODERS for name in self.roots}
+
+
+def seconds(work: Callable[..., Any], *arguments: Any) -> float:
+    start = time.perf_counter()
+    work(*arguments)
+    return time.perf_counter() - start
+
+
+def percent(predicted: Any, labels: Tensor) -> float:
+    return 100 * float((torch.as_tensor(predicted) == labels).double().mean())
+
+
+def duration(value: float) -> str:
+    return f"{value:.3g} s" if value >= 0.9995 else f"{value * 1000:.3g} ms"
+
+
+def row(*cells: object) -> None:
+    print(
+        "| " + " | ".join(f"{cell:.2f}" if isinstance(cell, float) else str(cell) for cell in cells) + " |", flush=True
+    )
+
+
+def header(*names: str) -> None:
+    print()
+    row(*names)
+    row(*["---"] * len(names))
+
+
+def quiet_trainer(folder: str | Path, **options: Any) -> Trainer:
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "max_epochs": 1}
+    return Trainer(accelerator="cpu", default_root_dir=folder, **quiet | options)

@@ -1,0 +1,25 @@
+"""Train on a tenth of Fashion-MNIST (Xiao, Rasul and Vollgraf, 2017), erase two images, and check the result.
+
+python recipes/fashion_mnist.py [--root FOLDER] [--encoder timm/resnet18.a1_in1k]
+"""
+
+import argparse
+
+from torch_unlearn import PretrainedEncoder, UnlearningError, vision_dataset
+from torch_unlearn.cli.demo import hush, walk_through
+
+parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+parser.add_argument("--root", default="datasets", help="a folder of IDX files, or where torchvision downloads to")
+parser.add_argument("--encoder", help="a timm/ or torchvision/ name (default: the built-in encoder)")
+parser.add_argument("--budget", type=float, default=0.1, help="the core's share of the data")
+options = parser.parse_args()
+
+hush()
+try:
+    train, test = (vision_dataset("FashionMNIST", options.root, train=split) for split in (True, False))
+    encoder = PretrainedEncoder(options.encoder, size=64) if options.encoder else None
+    report = walk_through(train, test, encoder, options.budget, progress=True)
+except UnlearningError as error:
+    raise SystemExit(error) from None
+print(report)
+raise SystemExit(not report.identical)
