@@ -20,7 +20,7 @@ BUDGET, REFERENCES, TRIALS = 0.1, 8, 10
 # A round makes members of a quarter of the core in each group. Rounds stop once there are enough.
 ENOUGH_MEMBERS, MOST_ROUNDS = 1250, 3
 EVERY_ROW = (
-    ("core", "before"),
+    ("core", "certain"),
     ("erased", "before"),
     ("erased", "after"),
     ("erased", "reselected"),
@@ -68,6 +68,7 @@ class Skipping(Overfitted):
 def run(datasets: dict[str, Dataset], seeds: int) -> None:
     """Print both tables in Markdown. A dataset is (features, labels, test features, test labels)."""
     print(f"Membership inference with {REFERENCES} reference models, pooled over rounds, with 95% intervals.")
+    print("In the rows marked certain, every member is trained on. In the others, selection is run again.")
     print(f"Cores are {BUDGET:.0%} of up to {PROBE_EXAMPLES:,} examples, or of {NETWORK_EXAMPLES:,} for a network.\n")
     _print_header("features", "model", "examples", "when", "members", "AUC", "TPR in % at 1% FPR", "at 0.1% FPR")
     traces = {}

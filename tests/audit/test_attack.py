@@ -42,7 +42,7 @@ def overfitted():
 
 
 def test_the_attack_finds_the_core_of_an_overfitted_model(overfitted):
-    for group, stage in (("core", "before"), ("core", "after"), ("erased", "before")):
+    for group, stage in (("core", "certain"), ("core", "before"), ("core", "after"), ("erased", "before")):
         assert overfitted[group][stage]["auc"]["low"] > STRONG
 
 
@@ -71,7 +71,8 @@ def test_hard_examples_alone_do_not_look_like_a_leak():
     lab = make_lab(GeneralBBQ(0.2), Unlearned, distance=0.5)
     loss = -margins(lab.learner.scores(lab.everyone), lab.labels)
     assert auc(loss[lab.fresh_core], loss[lab.without(lab.fresh_core)])["low"] > 0.7
-    assert is_chance(play(lab)["core"]["before"])
+    found = play(lab)["core"]
+    assert is_chance(found["before"]) and is_chance(found["certain"])
 
 
 def test_calibration_sees_through_differences_in_difficulty():

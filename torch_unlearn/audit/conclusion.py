@@ -17,7 +17,7 @@ def conclude(report: Report) -> dict[str, Any]:
         "pending": _pending(report["run"]["pending"]),
         "erased": _erased(membership["erased"]),
         "never_used": _never_used(membership["never_used"]["before"]),
-        "core": _core(membership["core"]["before"]),
+        "core": _core(membership["core"]["certain"]),
         "trace": _trace(report["trace"]["checkpoint"]),
         "accuracy": _accuracy(report["accuracy"], report["run"]),
     }

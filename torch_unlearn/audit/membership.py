@@ -26,23 +26,24 @@ Coins = NDArray[np.bool_]
 def measure_membership(lab: Lab, references: int, rounds: int, random: np.random.Generator) -> dict[str, Any]:
     """The attack's success on each group at each stage, pooled over independent rounds.
 
-    `selected` is the share of a group's members that the sampler picked in the simulated runs.
+    `selected` is the share of a group's members that the sampler picked in the simulated runs. The core has one more
+    stage, `certain`, which skips selection: the non-members are held out of the core, and every member is trained on.
     """
-    guesses: dict[tuple[str, str], list[Scores]] = defaultdict(list)
+    guesses: dict[str, dict[str, list[Scores]]] = {group: defaultdict(list) for group in GROUPS}
     truth: dict[str, list[Coins]] = defaultdict(list)
     selected: dict[str, list[Coins]] = defaultdict(list)
     for _ in range(rounds):
         for group, coins, picked, by_stage in _play(lab, references, random):
             truth[group].append(coins)
             selected[group].append(picked[coins])
-            for stage, guess in zip(STAGES, by_stage, strict=True):
-                guesses[group, stage].append(guess)
+            for stage, guess in by_stage.items():
+                guesses[group][stage].append(guess)
     results: dict[str, Any] = {}
     for group in GROUPS:
         coins, picked = np.concatenate(truth[group]), np.concatenate(selected[group])
         results[group] = {"selected": float(picked.mean()) if len(picked) else None}
-        for stage in STAGES:
-            guess = np.concatenate(guesses[group, stage])
+        for stage, parts in guesses[group].items():
+            guess = np.concatenate(parts)
             results[group][stage] = summarize(guess[coins], guess[~coins])
     return results
 
@@ -53,7 +54,9 @@ def _draw_groups(lab: Lab, random: np.random.Generator) -> list[Positions]:
     return [group[:_LARGEST_GROUP] for group in (*np.array_split(core, 2), rest[: len(rest) // 2])]
 
 
-def _play(lab: Lab, references: int, random: np.random.Generator) -> Iterator[tuple[str, Coins, Coins, list[Scores]]]:
+def _play(
+    lab: Lab, references: int, random: np.random.Generator
+) -> Iterator[tuple[str, Coins, Coins, dict[str, Scores]]]:
     """For each group: the coins, who was selected, and the attacker's scores at each stage."""
     groups = _draw_groups(lab, random)
     players = np.concatenate(groups)
@@ -66,12 +69,16 @@ def _play(lab: Lab, references: int, random: np.random.Generator) -> Iterator[tu
     of_core = _simulate(lab, players, coins, asks, reselect=True)
     # With core examples missing, some never-used ones would take their places. So these get a run of their own.
     of_unused = _simulate(lab, players, coins | ~unused, unused, reselect=True)
+    lab.learner.train(np.setdiff1d(lab.fresh_core, players[~coins & ~asks]))
+    certain = margins(lab.learner.scores(players), lab.labels[players])
     for group, (core, observed) in zip(GROUPS, (of_core, of_core, of_unused), strict=True):
         mine = group_of == group
-        guesses = [
-            likelihood_ratio(seen[mine], calibration[:, mine], inside[:, mine])
-            for seen, calibration in zip(observed, (before, after, after), strict=True)
-        ]
+        stages = list(zip(STAGES, observed, (before, after, after), strict=True))
+        stages += [("certain", certain, before)] if group == "core" else []
+        guesses = {
+            stage: likelihood_ratio(seen[mine], calibration[:, mine], inside[:, mine])
+            for stage, seen, calibration in stages
+        }
         yield group, coins[mine], np.isin(players[mine], core), guesses
 
 

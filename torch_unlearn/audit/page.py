@@ -15,7 +15,8 @@ _HEAD = (
 )
 _LEVELS = {CLEAR: "Clear", NOTE: "Note", ALERT: "Alert", UNKNOWN: "Unknown"}
 _ATTACKS = (
-    ("core", "before", "Core, kept", "before the erasures"),
+    ("core", "certain", "Core, kept", join("certainly trained on", tag("small", "against held-out core"))),
+    ("core", "before", "", "before the erasures"),
     ("core", "after", "", "after the erasures"),
     ("erased", "before", "Core, erased", join("before erasure", tag("small", "or if retraining is skipped"))),
     ("erased", "after", "", "after erasure"),
@@ -112,7 +113,7 @@ def _membership(report: Report) -> Html:
     if (selected := membership["erased"]["selected"]) is not None and selected < 1:
         notes += (
             f" The simulated runs selected {selected:.0%} of the erased members again, and the others count as "
-            "members too, so an example that is certainly in the core is more exposed than the core rows show."
+            "members too. Only the first row skips selection, so that every member is trained on."
         )
     title = "Can an attacker tell who was in the data?"
     return _section(title, tag("p", intro), table(header, rows, "attack"), tag("p", notes, kind="faint"))

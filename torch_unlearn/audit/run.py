@@ -45,7 +45,7 @@ def audit_checkpoint(
     """Verify a checkpoint, simulate erasures on its surviving data, attack the results, and write a report.
 
     The report is one HTML page and, beside it, the returned data as JSON. No other file changes, and no erased
-    example is read. A model other than a `LinearProbe` is trained about `2 * references + 15` times.
+    example is read. A model other than a `LinearProbe` is trained about `2 * references + 16` times.
 
     Args:
         build: Makes a new (trainer, model, data) as the run had them. The model's forward must give class scores.
