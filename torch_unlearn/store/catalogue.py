@@ -87,8 +87,10 @@ class Catalogue:
     def including(self, entries: list[Entry], path: Path, checkpoint: dict[str, Any], record: Record) -> list[Entry]:
         """The entries, with one for this checkpoint if it was copied or renamed and so has none."""
         signature = files.signature_at(path) or ""
-        if any(entry.path == path and entry.signature == signature for entry in entries):
-            return entries
+        for entry in entries:
+            if (entry.path, entry.signature) == (path, signature):
+                self.ledger.remember(record.manifest, self.core(entry).digests)
+                return entries
         entry = self._describe(path, signature, record, kind_of(record), False, "optimizer_states" not in checkpoint)
         return [*(other for other in entries if other.path != path), entry]
 

@@ -2,9 +2,10 @@
 
 import os
 import sqlite3
+import threading
 import uuid
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from filelock import FileLock
@@ -32,10 +33,11 @@ CREATE TABLE files (
 
 
 class Database:
-    """Holds no connection between transactions, so it survives forks and copies."""
+    """Holds a connection only during a transaction or under the lock, so it survives forks and copies."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self._open: dict[int, sqlite3.Connection] = {}
         try:
             if not path.exists() or not path.stat().st_size:
                 self._create()
@@ -71,16 +73,35 @@ class Database:
     @contextmanager
     def lock(self) -> Iterator[None]:
         """Held for the whole of a request or a save. A thread may take it again, and death releases it."""
-        with FileLock(f"{self.path}.lock", mode=0o600, is_singleton=True):
+        with FileLock(f"{self.path}.lock", mode=0o600, is_singleton=True), ExitStack() as stack:
+            if self.path.exists():
+                stack.enter_context(self._connection())
             yield
 
     @contextmanager
     def transaction(self) -> Iterator[sqlite3.Connection]:
+        with self._connection() as db, self._explained(), db:
+            yield db
+
+    @contextmanager
+    def _connection(self) -> Iterator[sqlite3.Connection]:
+        """This thread's open connection, or a new one for the time being."""
+        if (thread := threading.get_ident()) in self._open:
+            yield self._open[thread]
+            return
+        with self._explained():
+            db = sqlite3.connect(f"{self.path.as_uri()}?mode=rw", uri=True, timeout=60)
+            db.execute("PRAGMA secure_delete = ON")
+        self._open[thread] = db
         try:
-            with closing(sqlite3.connect(f"{self.path.as_uri()}?mode=rw", uri=True, timeout=60)) as db:
-                db.execute("PRAGMA secure_delete = ON")
-                with db:
-                    yield db
+            yield db
+        finally:
+            self._open.pop(thread).close()
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
         except sqlite3.Error as error:
             raise UnlearningError(
                 f"The ledger {self.path} cannot be used: {error}. Check that it is a ledger, that you own it and "

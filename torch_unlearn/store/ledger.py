@@ -7,6 +7,7 @@ import sqlite3
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -114,11 +115,15 @@ class Ledger:
             self._known = manifest, self.digests(manifest.ids, manifest.subjects)
         return self._known[1]
 
+    def remember(self, manifest: Manifest, digests: Digests) -> None:
+        """Spare `core` the hashing, where the catalogue already has the digests."""
+        self._known = manifest, digests
+
     def shrink(self, manifest: Manifest, keep: list[bool]) -> Manifest:
         """The manifest of the examples to keep, whose digests then need no second computing."""
         core, smaller = self.core(manifest), manifest.keeping(keep)
-        subjects = None if core.subjects is None else [d for d, kept in zip(core.subjects, keep, strict=True) if kept]
-        self._known = smaller, Digests([d for d, kept in zip(core.ids, keep, strict=True) if kept], subjects)
+        subjects = None if core.subjects is None else list(compress(core.subjects, keep))
+        self.remember(smaller, Digests(list(compress(core.ids, keep)), subjects))
         return smaller
 
     def erased(self) -> Erased:

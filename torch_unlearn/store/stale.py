@@ -37,6 +37,7 @@ def open_checkpoint(path: Path) -> Loaded:
 def mend_probe(catalogue: Catalogue, entry: Entry, loaded: Loaded, changes: Changes) -> Loaded:
     """Rewrite a probe's checkpoint without the erased examples."""
     (checkpoint, record), ledger = loaded, catalogue.ledger
+    ledger.remember(record.manifest, catalogue.core(entry).digests)
     manifest = ledger.shrink(record.manifest, ledger.erased().survivors(ledger.core(record.manifest)))
     head = load_head(checkpoint, entry.path)
     changes.copies += shrink_head(head, manifest.ids)
