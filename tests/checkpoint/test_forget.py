@@ -86,6 +86,8 @@ def test_build_may_return_the_trained_objects_but_not_another_architecture():
     with pytest.raises(UnlearningError, match=r"layers\.4\.weight"):
         unlearn_checkpoint(CKPT, core[0], lambda: other)
     assert status(CKPT)[0]["requests"] == []
+    with pytest.raises(UnlearningError, match="already in use"):
+        verify_checkpoint(CKPT, lambda: built)
     unlearn_checkpoint(CKPT, core[0], lambda: built)
     assert verify_checkpoint(CKPT, build)
 

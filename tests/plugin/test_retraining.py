@@ -169,7 +169,7 @@ def test_a_resumed_fit_keeps_its_core_and_retrains_from_the_start(same_objects):
     resumed.fit(model, data, ckpt_path="run/model.ckpt")
     assert data.queried_ids == core
     with pytest.raises(UnlearningError, match=r"cannot compare.*resumed"):
-        verify_checkpoint(resumed.checkpoint_callback.best_model_path, lambda: None)
+        verify_checkpoint(resumed.checkpoint_callback.best_model_path)
     assert data.unlearn(core[0]).done
     fresh = h.fit_survivors(data, h.Net(), options={"max_epochs": 3})[1]
     assert h.same(model, fresh) and len(model.seen) == len(fresh.seen)

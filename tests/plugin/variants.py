@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from lightning.pytorch import callbacks
 from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.profilers import SimpleProfiler
 from torch import nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 from torch.utils.data import default_collate
@@ -59,7 +60,14 @@ def options(name, root, workers=0):
             "callbacks": [callbacks.StochasticWeightAveraging(0.01, swa_epoch_start=2)],
             "options": {"max_epochs": 3},
         },
-        "accumulating": {"options": {"accumulate_grad_batches": 2, "logger": CSVLogger(root), "log_every_n_steps": 1}},
+        "accumulating": {
+            "options": {
+                "accumulate_grad_batches": 2,
+                "logger": CSVLogger(root),
+                "log_every_n_steps": 1,
+                "profiler": SimpleProfiler(root, "profile"),
+            }
+        },
         "bf16": {"options": {"precision": "bf16-mixed"}},
         "late": {},
     }[name]

@@ -6,10 +6,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import ModelSummary
-from lightning.pytorch.loggers.logger import DummyLogger
-from lightning.pytorch.profilers import PassThroughProfiler
 from torch import Tensor
 
 from torch_unlearn.audit.lab import Positions
@@ -21,20 +17,7 @@ from torch_unlearn.data.rows import places
 from torch_unlearn.data.source import Source
 from torch_unlearn.errors import UnlearningError
 from torch_unlearn.plugin.run import Run
-from torch_unlearn.plugin.saving import model_checkpoints
 from torch_unlearn.store.record import Manifest
-
-
-def silence(trainer: Trainer) -> None:
-    """Turn off what a Trainer writes other than through its checkpoint plugin, and what it prints."""
-    trainer.loggers = [DummyLogger()] if trainer.loggers else []
-    trainer.profiler = PassThroughProfiler()  # type: ignore[attr-defined]
-    for saver in model_checkpoints(trainer):
-        saver.save_last = bool(saver.save_last)
-    callbacks = trainer.callbacks  # type: ignore[attr-defined]
-    callbacks[:] = [callback for callback in callbacks if not isinstance(callback, ModelSummary)]
-    if trainer.progress_bar_callback is not None:
-        trainer.progress_bar_callback.disable()
 
 
 class NetworkLearner:

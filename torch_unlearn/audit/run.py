@@ -14,11 +14,10 @@ import numpy as np
 from torch_unlearn.audit import curves, trace
 from torch_unlearn.audit.conclusion import conclude
 from torch_unlearn.audit.membership import FEWEST_REFERENCES, measure_membership
-from torch_unlearn.audit.network import silence
 from torch_unlearn.audit.page import render
 from torch_unlearn.audit.survivors import Survivors, read_survivors
-from torch_unlearn.checkpoint.opening import Build, Opened, PathLike, call_build, revive
-from torch_unlearn.checkpoint.verify import verify_checkpoint
+from torch_unlearn.checkpoint.opening import Build, Opened, PathLike, rehearsal, revive
+from torch_unlearn.checkpoint.verify import CannotCompare, compare
 from torch_unlearn.core.limits import check_count
 from torch_unlearn.core.receipt import Capacity
 from torch_unlearn.data.seeding import isolated
@@ -67,17 +66,11 @@ def audit_checkpoint(
     opened.refuse_stale()
     rounds = rounds or (_PROBE_ROUNDS if opened.record.probe else _NETWORK_ROUNDS)
     with isolated(), _quiet():
-        built = trainer, model, data = call_build(build)
-        if data.custody.run is not None:
-            raise UnlearningError(
-                "`build` returned a DataModule that is already in use, and the audit would train over its model. "
-                "Have `build` make a new Trainer, model and DataModule."
-            )
-        silence(trainer)
-        verification = _verify(opened, lambda: built, opened.ledger)
+        built = rehearsal(build)
+        verification = _verify(opened, built)
         survivors = read_survivors(revive(opened, built, None), opened.ledger)
         report = {
-            "run": _describe(opened, opened.ledger, survivors, type(model).__name__),
+            "run": _describe(opened, opened.ledger, survivors, type(built[1]).__name__),
             "settings": {"references": references, "rounds": rounds, "seed": seed},
             "verification": verification,
             "classes": _make_up(survivors),
@@ -115,14 +108,11 @@ def _quiet() -> Iterator[None]:
             logger.setLevel(level)
 
 
-def _verify(opened: Opened, build: Build, ledger: Ledger) -> dict[str, Any]:
+def _verify(opened: Opened, built: tuple[Any, Any, Any]) -> dict[str, Any]:
     try:
-        return {"result": verify_checkpoint(opened.path, build, ledger=ledger.path), "reason": None}
-    except UnlearningError as error:
-        _, cannot, reason = str(error).partition(f"cannot compare {opened.path} with a fresh fit: ")
-        if not cannot:
-            raise
-        return {"result": "cannot compare", "reason": reason}
+        return {"result": compare(opened, built), "reason": None}
+    except CannotCompare as error:
+        return {"result": "cannot compare", "reason": error.reason}
 
 
 def _describe(opened: Opened, ledger: Ledger, survivors: Survivors, model: str) -> dict[str, Any]:

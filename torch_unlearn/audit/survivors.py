@@ -106,6 +106,6 @@ def _held_out(run: Run) -> tuple[str | None, Source | None]:
     data = run.data
     datasets: dict[str, Any] = {"test set": data.test_dataset, "validation set": data.val_dataset}
     for name, dataset in datasets.items():
-        if dataset is not None and not preflight._overlap(data.train_dataset, dataset):
+        if dataset is not None and not preflight.overlap(data.train_dataset, dataset):
             return name, Source(dataset, range(len(dataset)), None, *data.source.rows.keys)
     return None, None

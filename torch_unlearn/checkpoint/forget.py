@@ -63,7 +63,9 @@ def unlearn_checkpoint(
             return erasure.preview()
         catalogue.notice(opened.path, opened.checkpoint, opened.record)
         if erasure.stale and not opened.record.probe and built is not None:
-            return revive(opened, built, catalogue).carry_out([erasure], erasure.keep, purge)
+            from torch_unlearn.plugin.forgetting import Forgetting
+
+            return Forgetting(revive(opened, built, catalogue), opened.path).carry_out([erasure], erasure.keep, purge)
         erasure.accept()
         with unfinished():
             loaded = {opened.path: (opened.checkpoint, opened.record)}
@@ -72,10 +74,12 @@ def unlearn_checkpoint(
 
 def reselect_checkpoint(path: PathLike, build: Build, *, ledger: PathLike | None = None) -> list[str]:
     """Select a new core from all that was not erased and train anew. Return the files replaced or deleted."""
+    from torch_unlearn.plugin.forgetting import Forgetting
+
     opened, built = Opened.at(path, ledger), call_build(build)
     catalogue = opened.catalogue()
     with catalogue.ledger.lock():
         opened.refresh()
         catalogue.notice(opened.path, opened.checkpoint, opened.record)
         run = revive(opened, built, catalogue)
-        return run.reselect(run.data.source)
+        return Forgetting(run, opened.path).reselect(run.data.source)

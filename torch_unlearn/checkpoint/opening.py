@@ -80,6 +80,20 @@ def call_build(build: Build) -> tuple[Any, Any, Any]:
     return built[0], built[1], built[2]
 
 
+def rehearsal(build: Build) -> tuple[Any, Any, Any]:
+    """New objects for fits that are thrown away, with their logging turned off."""
+    from torch_unlearn.plugin.saving import silence
+
+    trainer, model, data = call_build(build)
+    if data.custody.run is not None:
+        raise UnlearningError(
+            "`build` returned a DataModule that is already in use, and its model would be trained over. "
+            "Have `build` make a new Trainer, model and DataModule."
+        )
+    silence(trainer)
+    return trainer, model, data
+
+
 def revive(opened: Opened, built: tuple[Any, Any, Any], catalogue: Catalogue | None) -> "Run":
     """The checkpoint's run, ready to be trained again with the objects that `build` gave."""
     from torch_unlearn.plugin import repeat
@@ -107,5 +121,4 @@ def revive(opened: Opened, built: tuple[Any, Any, Any], catalogue: Catalogue | N
     else:
         repeat.check_fits(model, record, whole=False)
     run.prepare()
-    run.target = opened.path
     return run

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from torch_unlearn.checkpoint.opening import Build, Opened, PathLike, call_build, revive
+from torch_unlearn.checkpoint.opening import Build, Opened, PathLike, rehearsal, revive
 from torch_unlearn.core.classifier import CoreSetClassifier
 from torch_unlearn.core.stored import unpack
 from torch_unlearn.errors import UnlearningError
@@ -22,15 +22,24 @@ def verify_checkpoint(path: PathLike, build: Build | None = None, *, ledger: Pat
     """
     opened = Opened.at(path, ledger)
     opened.refuse_stale()
+    return compare(opened, None if opened.record.probe or build is None else rehearsal(build))
+
+
+class CannotCompare(UnlearningError):
+    def __init__(self, opened: Opened, reason: str) -> None:
+        super().__init__(f"Verification cannot compare {opened.path} with a fresh fit: {reason}")
+        self.reason = reason
+
+
+def compare(opened: Opened, built: tuple[Any, Any, Any] | None) -> bool:
+    """The comparison itself. `built` comes from `rehearsal`."""
     if opened.record.probe:
         return _verify_probe(opened)
-    if build is None:
+    if opened.record.resumed:
+        raise CannotCompare(opened, "its fit was resumed, which changes the bits. The next retraining ends that.")
+    if built is None:
         raise opened.need_build("Verifying this model")
-    return _verify_network(opened, build)
-
-
-def _cannot_compare(opened: Opened, reason: str) -> UnlearningError:
-    return UnlearningError(f"Verification cannot compare {opened.path} with a fresh fit: {reason}")
+    return _verify_network(opened, built)
 
 
 def _expect(opened: Opened, here: Mapping[str, Any]) -> None:
@@ -38,7 +47,7 @@ def _expect(opened: Opened, here: Mapping[str, Any]) -> None:
     if differing := [
         f"{name} was {there.get(name)} and is {now}" for name, now in here.items() if there.get(name) != now
     ]:
-        raise _cannot_compare(opened, f"{'; '.join(differing)}. Verify under the conditions of training.")
+        raise CannotCompare(opened, f"{'; '.join(differing)}. Verify under the conditions of training.")
 
 
 def _verify_probe(opened: Opened) -> bool:
@@ -69,18 +78,13 @@ def _verify_probe(opened: Opened) -> bool:
     return False
 
 
-def _verify_network(opened: Opened, build: Build) -> bool:
-    from lightning.pytorch.loggers.logger import DummyLogger
-
+def _verify_network(opened: Opened, built: tuple[Any, Any, Any]) -> bool:
     from torch_unlearn.plugin import repeat
-    from torch_unlearn.plugin.saving import dump, model_checkpoints
+    from torch_unlearn.plugin.saving import dump
 
-    if opened.record.resumed:
-        raise _cannot_compare(opened, "its fit was resumed, which changes the bits. The next retraining ends that.")
-    run = revive(opened, call_build(build), None)
+    run = revive(opened, built, None)
     trainer, data, step = run.trainer, run.data, opened.checkpoint["global_step"]
-    here = repeat.conditions(trainer, data)
-    _expect(opened, here)
+    _expect(opened, repeat.conditions(trainer, data))
     run.check_can_retrain(data.source, opened.record.manifest)
     refits: set[str] = set()
 
@@ -88,21 +92,16 @@ def _verify_network(opened: Opened, build: Build) -> bool:
         if checkpoint["global_step"] == step:
             refits.add(state_digest(checkpoint["state_dict"]))
 
-    def silence() -> None:
-        trainer.loggers = [DummyLogger()] if trainer.loggers else []
-        for saver in model_checkpoints(trainer):
-            saver.save_last = bool(saver.save_last)
-
     data.custody.observer = observe
     try:
-        run.replay(silence)
+        run.replay()
         observe(dump(trainer, "optimizer_states" not in opened.checkpoint))
     finally:
         data.custody.observer = None
     if state_digest(opened.checkpoint["state_dict"]) in refits:
         return True
     if not refits and step < trainer.global_step:
-        raise _cannot_compare(opened, f"it was saved at step {step}, where the Trainer from `build` saves nothing.")
+        raise CannotCompare(opened, f"it was saved at step {step}, where the Trainer from `build` saves nothing.")
     if trainer.strategy.root_device.type == "cuda" and not torch.are_deterministic_algorithms_enabled():
-        raise _cannot_compare(opened, "GPU kernels vary from run to run. Train with Trainer(deterministic=True).")
+        raise CannotCompare(opened, "GPU kernels vary from run to run. Train with Trainer(deterministic=True).")
     return False

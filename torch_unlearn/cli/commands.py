@@ -129,4 +129,5 @@ def audit(arguments: Namespace) -> Outcome:
     report = audit_checkpoint(
         arguments.checkpoint, build, arguments.output, references=arguments.references, ledger=arguments.ledger
     )
-    return Outcome(f"Wrote {arguments.output} and its JSON.", report)
+    code = DIFFERENT if report["verification"]["result"] is False else DONE
+    return Outcome(f"{report['conclusion']['headline']}\nWrote {arguments.output} and its JSON.", report, code)

@@ -21,6 +21,7 @@ from torch_unlearn.data.rows import Rows, check_dataset
 from torch_unlearn.data.source import Source, default_name
 from torch_unlearn.errors import UnlearningError
 from torch_unlearn.plugin.custody import Custody
+from torch_unlearn.plugin.forgetting import Forgetting
 from torch_unlearn.plugin.probe import LinearProbe
 from torch_unlearn.plugin.run import Run
 from torch_unlearn.plugin.saving import GuardedIO
@@ -121,7 +122,7 @@ class UnlearningDataModule(LightningDataModule):
         Under `ddp`, every rank must make the call.
         """
         try:
-            receipt = self.run.unlearn(indices, ids, subjects, purge)
+            receipt = Forgetting(self.run).unlearn(indices, ids, subjects, purge)
         finally:
             self.custody.block_stale_models()
         if not receipt.done:
@@ -138,7 +139,7 @@ class UnlearningDataModule(LightningDataModule):
             source = Source(train_dataset, ids, subjects, *source.rows.keys)
         elif ids is not None or subjects is not None:
             raise UnlearningError("`ids` and `subjects` describe a new dataset. Pass that too.")
-        self.run.reselect(source)
+        Forgetting(self.run).reselect(source)
 
     def readmit(self, indices: Any = None, *, ids: Any = None, subjects: Any = None) -> None:
         """Undo a mistaken erasure, on the record. The examples can come back at the next `reselect()` or fit."""

@@ -101,7 +101,7 @@ def _of_network(trainer: Trainer, model: LightningModule, data: "UnlearningDataM
             "The encoder shares parameters with the model being trained, so it would learn from the data. "
             "Pass a copy: encoder=copy.deepcopy(...)."
         )
-    if data.val_dataset is not None and _overlap(data.train_dataset, data.val_dataset):
+    if data.val_dataset is not None and overlap(data.train_dataset, data.val_dataset):
         problems.append(VALIDATION)
     if trainer.global_step:
         problems.append("This Trainer has already trained, and cannot start again. Make a new one.")
@@ -111,7 +111,7 @@ def _of_network(trainer: Trainer, model: LightningModule, data: "UnlearningDataM
     return problems
 
 
-def _overlap(train: Any, val: Any) -> bool:
+def overlap(train: Any, val: Any) -> bool:
     (train, train_indices), (val, val_indices) = unwrap(train), unwrap(val)
     if is_folder(train) and is_folder(val):
         return not {train.samples[i][0] for i in train_indices}.isdisjoint(val.samples[i][0] for i in val_indices)

@@ -72,10 +72,11 @@ class LinearProbe(LightningModule):
             raise UnlearningError(
                 "A LinearProbe is fitted with an UnlearningDataModule and the SelectiveSampling callback."
             )
-        self.trainer.fit_loop.max_epochs = 1
-        self.trainer.log_every_n_steps = self.trainer.check_val_every_n_epoch = 1
-        self.trainer.limit_train_batches = self.trainer.val_check_interval = 1.0
-        self.trainer.num_sanity_val_steps = 0
+        trainer: Any = self.trainer
+        trainer.fit_loop.max_epochs = 1
+        trainer.log_every_n_steps = trainer.check_val_every_n_epoch = 1
+        trainer.limit_train_batches = trainer.val_check_interval = 1.0
+        trainer.num_sanity_val_steps = 0
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.SGD([self.anchor], lr=0.0)

@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import ModelCheckpoint, ModelSummary
+from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.plugins import CheckpointIO
+from lightning.pytorch.profilers import PassThroughProfiler
 from torch.utils._pytree import tree_map_only
 
 from torch_unlearn.store import files
@@ -47,6 +49,18 @@ def model_checkpoints(trainer: Trainer) -> list[ModelCheckpoint]:
 def is_ranked(trainer: Trainer, path: Path) -> bool:
     names = [name for saver in model_checkpoints(trainer) for name in (saver.best_model_path, *saver.best_k_models)]
     return any(name and files.locate(name) == path for name in names)
+
+
+def silence(trainer: Trainer) -> None:
+    """Turn off what a Trainer writes other than through its checkpoint plugin, and what it prints."""
+    trainer.loggers = [DummyLogger()] if trainer.loggers else []
+    trainer.profiler = PassThroughProfiler()  # type: ignore[attr-defined]
+    for saver in model_checkpoints(trainer):
+        saver.save_last = bool(saver.save_last)
+    callbacks = trainer.callbacks  # type: ignore[attr-defined]
+    callbacks[:] = [callback for callback in callbacks if not isinstance(callback, ModelSummary)]
+    if trainer.progress_bar_callback is not None:
+        trainer.progress_bar_callback.disable()
 
 
 def dump(trainer: Trainer, weights_only: bool) -> dict[str, Any]:

@@ -30,7 +30,8 @@ class Snapshot:
         callbacks: list[Callback] = trainer.callbacks  # type: ignore[attr-defined]
         # These hold terminals and "already saved" flags, and nothing that training depends on.
         inert = [callback for callback in callbacks if isinstance(callback, ProgressBar | SaveConfigCallback)]
-        outside = {id(thing): thing for thing in (*pinned, *inert, *trainer.loggers, trainer.strategy.launcher)}
+        running = (*trainer.loggers, trainer.profiler, trainer.strategy.launcher)  # type: ignore[attr-defined]
+        outside = {id(thing): thing for thing in (*pinned, *inert, *running)}
         owners = [thing for thing in (trainer, *model.modules(), *callbacks) if id(thing) not in outside]
         known = {id(state[0]): state for state in earlier._states} if earlier else {}
         self._memo = (earlier._memo if earlier else {}) | outside | {id(owner): owner for owner in owners}
