@@ -30,7 +30,13 @@ def test_the_head_agrees_with_a_dense_float64_reference(count, width, spread):
     covariance = np.cov(rows.T, bias=True)
     variance = np.trace(covariance)
     penalty = variance * np.clip(variance**2 / np.square(covariance).sum() / 20, 0.25, 4)
-    expected = Ridge(alpha=penalty).fit(rows, targets).predict(rows) - 0.75 * (targets.mean(0) - 1 / 4)
+    plain, share = Ridge(alpha=penalty).fit(rows, targets).predict(rows), targets.mean(0)
+    means = targets.T @ (plain - share) / targets.sum(0)[:, None]
+    within = np.cov((plain - targets @ means).T, bias=True) + 1e-3 * (share @ means.diagonal()) / 4 * np.eye(4)
+    directions = np.linalg.solve(within, means.T)
+    distances = (means @ directions).diagonal()
+    discriminant = (plain - share) @ directions + (np.log(share) - distances) / 2
+    expected = 0.92 * means.trace() / distances.sum() * discriminant + 0.08 * plain
     scores = CoreSetClassifier(Uniform(1.0)).fit(features, case.labels)(features)
     np.testing.assert_allclose(scores, expected, atol=1e-3)
 
@@ -72,8 +78,18 @@ def test_leave_one_out_scores_equal_refitting():
     scores, _ = ridge.leave_one_out(statistics, rows, case.labels)
     statistics.add(rows[:1], case.labels[:1], sign=-1)
     without = ridge.solve(statistics, solution.penalty)
-    balance = ridge.balanced_bias(solution) - solution.bias
-    torch.testing.assert_close(scores[0], rows[0, :-1].double() @ without.weight + without.bias + balance)
+    matrix, offset = ridge.balance(solution)
+    plain = rows[0, :-1].double() @ without.weight + without.bias
+    torch.testing.assert_close(scores[0], (plain - solution.share) @ matrix + offset)
+
+
+def test_a_class_that_is_thinned_out_is_not_buried():
+    case = make_case(6000)
+    classifier = CoreSetClassifier(Uniform(1.0)).fit(case.features[:4000], case.labels[:4000])
+    members = case.features[4000:][case.labels[4000:] == 0]
+    before = (classifier(members).argmax(1) == 0).float().mean()
+    classifier.unlearn((case.labels[:3000] == 0).nonzero()[:, 0])
+    assert (classifier(members).argmax(1) == 0).float().mean() > 0.75 * before
 
 
 def test_probabilities_are_calibrated_on_new_rows():

@@ -11,8 +11,8 @@ from torch_unlearn.core.fixed import ONE, PER_OCTAVE
 
 # The score of a class that has no example in the core. It is finite so that losses stay finite.
 ABSENT = -1e4
-# How much of a class's excess share of the core is taken off its score.
-BALANCE = 0.75
+# The part of the head's scores that is plain ridge. It is the more accurate on an untouched core.
+RIDGE_SHARE = 0.08
 _WELL_CONDITIONED = 2**14
 
 
@@ -59,6 +59,7 @@ class Solution:
     present: Tensor
     share: Tensor
     mean: Tensor
+    moments: Tensor
     factor: Tensor
     count: float
     penalty: float
@@ -91,14 +92,14 @@ def solve(statistics: Statistics, penalty: float | None = None, quick: bool = Fa
     if penalty is None:
         penalty = choose_penalty(float(scatter.trace()), size, count)
     if quick and size < _WELL_CONDITIONED * penalty:
-        scatter, moments = scatter.float(), moments.float()
+        scatter = scatter.float()
     scatter.diagonal().add_(penalty)
     # The transpose has LAPACK's layout, so it is factored where it stands.
     factor = scatter.T
     torch.linalg.cholesky(factor, upper=True, out=factor)
-    half = torch.linalg.solve_triangular(scatter, moments, upper=False)
+    half = torch.linalg.solve_triangular(scatter, moments.to(scatter.dtype), upper=False)
     weight = torch.linalg.solve_triangular(factor, half, upper=True).double()
-    return Solution(weight, share - mean @ weight, present, share, mean, factor, count, penalty)
+    return Solution(weight, share - mean @ weight, present, share, mean, moments, factor, count, penalty)
 
 
 def whitener(solution: Solution) -> Tensor:
@@ -116,9 +117,27 @@ def whitener(solution: Solution) -> Tensor:
     return matrix
 
 
-def balanced_bias(solution: Solution) -> Tensor:
-    """The bias less each class's excess share of the core, so that erasing much of a class does not bury it."""
-    return solution.bias - BALANCE * (solution.share - 1 / len(solution.share))
+def balance(solution: Solution) -> tuple[Tensor, Tensor]:
+    """The matrix and offset that turn centred ridge scores, score − share, into the head's scores.
+
+    Ridge lets a class that has lost examples sink below its neighbours. Linear discriminant analysis of the scores
+    puts each border between the class means instead, and those do not move when a class is thinned out. All that it
+    needs follows from the statistics, and as a linear map it folds into the weights.
+    """
+    weight, share = solution.weight, solution.share
+    identity = torch.eye(len(share), dtype=share.dtype, device=share.device)
+    covariance = solution.moments.T @ weight / solution.count
+    means, spread = covariance / share[:, None], float(covariance.trace())
+    if spread < 1e-9:
+        return identity, share
+    within = torch.addmm(covariance, covariance.T, means, alpha=-1)
+    within.addmm_(weight.T, weight, alpha=-solution.penalty / solution.count)
+    directions = torch.linalg.solve(within.add_(identity, alpha=1e-3 * spread / len(share)), means.T)
+    distances = (means * directions.T).sum(1)
+    # The discriminant is brought to the scale of the ridge scores, so that the two can be mixed.
+    scale = (1 - RIDGE_SHARE) * float(means.trace()) / float(distances.sum())
+    offset = share.log().sub_(distances).mul_(scale / 2).add_(share, alpha=RIDGE_SHARE)
+    return directions.mul_(scale).add_(identity, alpha=RIDGE_SHARE), offset
 
 
 def head_weights(statistics: Statistics) -> tuple[Tensor, Tensor]:
@@ -128,9 +147,12 @@ def head_weights(statistics: Statistics) -> tuple[Tensor, Tensor]:
     if not statistics.gram[-1, -1]:
         return weight, weight.new_zeros(classes)
     solution = solve(statistics, quick=True)
-    weight.index_copy_(0, solution.present, solution.weight.T.float()).mul_(ONE)
+    matrix, offset = balance(solution)
+    mixed = solution.weight @ matrix
+    weight.index_copy_(0, solution.present, mixed.T.float()).mul_(ONE)
     weight[:, -1].mul_(PER_OCTAVE / ONE)
-    return weight, weight.new_full((classes,), ABSENT).index_copy_(0, solution.present, balanced_bias(solution).float())
+    bias = (offset - solution.mean @ mixed).float()
+    return weight, weight.new_full((classes,), ABSENT).index_copy_(0, solution.present, bias)
 
 
 def score(features: Tensor, length: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
@@ -139,14 +161,15 @@ def score(features: Tensor, length: Tensor, weight: Tensor, bias: Tensor) -> Ten
 
 
 def leave_one_out(statistics: Statistics, rows: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row's scores had it been left out at the same penalty, and its label among the classes present."""
+    """Each row's scores had it been left out at the same penalty and balance, and its label among the classes present."""
     solution = solve(statistics)
     block = rows.double()
     labels = torch.searchsorted(solution.present, labels)
     targets = torch.nn.functional.one_hot(labels, len(solution.present))
     leverage = (block @ whitener(solution)).square().sum(1, keepdim=True)
     residual = targets - (block[:, :-1] @ solution.weight + solution.bias)
-    return targets - residual / (1 - leverage).clamp_min(1e-6) + balanced_bias(solution) - solution.bias, labels
+    matrix, offset = balance(solution)
+    return (targets - residual / (1 - leverage).clamp_min(1e-6) - solution.share) @ matrix + offset, labels
 
 
 def fit_temperature(scores: Tensor, labels: Tensor) -> float:

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torch_unlearn import __version__
 from torch_unlearn.core.ids import Id
 from torch_unlearn.core.stored import pack, unpack
 from torch_unlearn.errors import UnlearningError
@@ -122,6 +123,7 @@ def environment(device: torch.device) -> dict[str, Any]:
     """What the bits of a floating-point result depend on, apart from its inputs."""
     cpu = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
     return {
+        "torch_unlearn": __version__,
         "torch": str(torch.__version__),
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else f"{device.type} {cpu}",
         "threads": torch.get_num_threads(),
