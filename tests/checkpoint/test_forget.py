@@ -85,6 +85,8 @@ def test_build_may_return_the_trained_objects_but_not_another_architecture():
     other[1].layers[4] = torch.nn.Linear(16, 4)
     with pytest.raises(UnlearningError, match=r"layers\.4\.weight"):
         unlearn_checkpoint(CKPT, core[0], lambda: other)
+    with pytest.raises(UnlearningError, match="max_epochs was 2 and is 1"):
+        unlearn_checkpoint(CKPT, core[0], lambda: build(max_epochs=1))
     assert status(CKPT)[0]["requests"] == []
     with pytest.raises(UnlearningError, match="already in use"):
         verify_checkpoint(CKPT, lambda: built)
@@ -187,6 +189,18 @@ def test_a_near_miss_of_a_position_is_named_too_and_a_generator_is_read_once():
         unlearn_checkpoint(CKPT, ["17.0"])
     Path("run/unlearning.sqlite").unlink()
     assert unlearn_checkpoint(CKPT, (index for index in (1, 2))).removed == [1, 2]
+
+
+def test_a_subject_that_is_sent_as_an_id_is_refused():
+    h.saved(ids=h.names(), subjects=["bob"] * 120)
+    with pytest.raises(UnlearningError, match="a subject in the core is"):
+        unlearn_checkpoint(CKPT, ids=["bob"])
+
+
+def test_a_run_that_is_limited_by_steps_verifies():
+    limits = {"max_epochs": None, "max_steps": 5}
+    h.saved(h.Net(), options=limits)
+    assert verify_checkpoint(CKPT, lambda: build(**limits))
 
 
 def test_without_the_dataset_ids_are_unverified_and_with_it_checked():

@@ -57,6 +57,14 @@ def test_a_request_from_file_to_readmission(run):
     assert inside in h.fit(ids=h.names())[2].queried_ids
 
 
+def test_a_title_is_skipped_aloud_and_never_if_it_is_in_the_core(run):
+    h.saved(ids=h.names(), subjects=["Mary Ann"] * 120)
+    Path("list.txt").write_text("March requests\nimg_0001.jpg\n")
+    assert "Skipped as the title" in run("forget", CKPT, "--file", "list.txt")
+    Path("list.txt").write_text("mary ann\nimg_0002.jpg\n")
+    assert "is in the core" in run("forget", CKPT, "--file", "list.txt", code=2)
+
+
 def test_mistakes_are_refused_without_a_traceback(run):
     h.saved()
     for arguments, cause in [

@@ -157,6 +157,7 @@ def test_a_folder_of_mixed_photos_just_works_and_an_unreadable_one_is_named():
     trainer, model, data = h.fit(dataset=folder, test_dataset=folder, budget=1.0)
     assert folder[data.queried_indices[data.queried_ids.index("cat/turned.png")]][0].tobytes() == upright.tobytes()
     assert model.classes == ["cat", "dog", "eel"] and trainer.test(model, data)[0]["test_acc"] > 0.9
+    assert model.predict_proba([Image.open("pets/eel/1.png"), upright]).argmax(1).tolist() == [2, 0]
     Path("pets/dog/3.png").write_bytes(b"junk")
     with pytest.raises(UnlearningError, match=r"dog/3\.png is not a readable image"):
         h.fit(dataset=folder, num_workers=1)
@@ -185,6 +186,10 @@ def test_named_encoders_bring_their_preprocessing(name):
     assert encoder.prepare(torch.rand(1, 30, 50)).shape == (3, encoder.crop, encoder.crop) and encoder.crop > 150
     small = PretrainedEncoder(name, size=32, pretrained=False).eval()
     assert small(torch.rand(2, 1, 28, 28)).shape == (2, 512) and small.mean.flatten()[0] == pytest.approx(0.485)
+    encoder.load_state_dict(small.state_dict())
+    assert encoder.crop == 32
+    with pytest.raises(UnlearningError, match="Expected a batch"):
+        small(torch.rand(3, 32, 32))
     with pytest.raises(UnlearningError, match="Cannot load the encoder"):
         PretrainedEncoder(name + "-none")
 

@@ -7,7 +7,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 from tests import helpers as h
 from tests.plugin.variants import jitter
-from torch_unlearn import BBQ, UnlearningError
+from torch_unlearn import BBQ, ImageClassifier, UnlearningError
 
 DDP = {"strategy": "ddp", "devices": 2}
 
@@ -33,6 +33,8 @@ if __name__ == "__main__":
     else:
         core = torch.load("forget0.pt")["core"][7:]
         trainer, model, data = network("fresh", [h.vectors()[i] for i in core], ids=core)
+        images = [(torch.full((3, 8, 8), i / 12), i % 3) for i in range(12)]
+        found["cnn"] = h.fit(ImageClassifier(3), images, "cnn", options=DDP)[1].head.state_dict()
         for name, options in (("bbq", {"sampler": BBQ(0.4)}), ("probe", {})):
             _, probe, probe_data = h.fit(dataset=h.vectors(900), root=name, budget=200, options=DDP | options)
             probe_data.unlearn(range(50))

@@ -22,6 +22,7 @@ def test_two_ranks_agree_with_one_on_the_core_and_retrain_together():
         assert forgot[rank]["receipts"] == [False, True, True] and "negative" in forgot[rank]["refusal"]
         assert h.same(forgot[rank]["state"], fresh[rank]["state"])
     assert h.same(h.weights("run/checkpoints/last.ckpt"), fresh[0]["state"])
+    assert h.same(fresh[0]["cnn"], fresh[1]["cnn"])
     for name, options in (("bbq", {"sampler": BBQ(0.4)}), ("probe", {})):
         _, probe, data = h.fit(dataset=h.vectors(900), root=f"alone-{name}", budget=200, options=options)
         data.unlearn(range(50))

@@ -33,7 +33,7 @@ def test_a_network_has_all_that_retraining_needs():
     h.Net().load_state_dict(checkpoint["state_dict"])
 
     def build():
-        return h.trainer(), h.Net(seed=1), UnlearningDataModule(h.vectors())
+        return h.trainer(), h.Net(seed=1), UnlearningDataModule(h.vectors(), batch_size=8)
 
     assert min(record.manifest.ids) >= 10 and unlearn_checkpoint("run/network.ckpt", record.manifest.ids, build).done
     assert torch.equal(h.weights("run/network.ckpt")["layers.0.weight"], record.initial["layers.0.weight"])

@@ -16,6 +16,7 @@ from torch_unlearn import (
     unlearn_checkpoint,
     verify_checkpoint,
 )
+from torch_unlearn.checkpoint.status import status
 
 LEDGER = Path("run/unlearning.sqlite")
 
@@ -58,7 +59,24 @@ def test_a_live_model_notices_another_process():
     for use in (lambda: trainer.save_checkpoint("run/model.ckpt"), lambda: trainer.test(model, data)):
         with pytest.raises(UnlearningError, match=r"data\.unlearn\(\[\]\)"):
             use()
-    assert data.unlearn([]).retrained and h.same(model, h.weights("run/model.ckpt"))
+    with pytest.raises(UnlearningError, match="holds an erased example"):
+        model(h.blobs()[0])
+    assert data.unlearn([]).retrained and h.same(model, h.weights("run/model.ckpt")) and len(model(h.blobs()[0])) == 120
+
+
+def test_a_dataset_under_a_new_name_is_pointed_out():
+    h.fit(ids=h.names(), name="photos")[2].unlearn(3)
+    with pytest.warns(UserWarning, match="name='photos'"):
+        h.fit(ids=h.names(), name="photos_v2")
+
+
+def test_a_run_without_subjects_is_mended_as_far_as_is_known_and_waits_for_the_dataset():
+    h.saved(path="run/old.ckpt", budget=120)
+    _, _, data = h.saved(subjects=[i // 30 for i in range(120)])
+    receipt = unlearn_checkpoint("run/model.ckpt", subjects=0)
+    assert "repeated with the dataset" in receipt.pending[0] and verify_checkpoint("run/old.ckpt")
+    assert data.unlearn(subjects=0).done and all(request["done"] for request in status("run")[0]["requests"])
+    assert LinearProbe.load_from_checkpoint("run/old.ckpt").head.queried_ids == list(range(30, 120))
 
 
 def test_a_moved_or_copied_folder_keeps_its_own_ledger():

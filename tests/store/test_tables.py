@@ -8,7 +8,7 @@ from torch_unlearn.store.tables import read_request
 
 def read(text, **options):
     Path("request").write_bytes(text if isinstance(text, bytes) else text.encode())
-    return read_request(Path("request"), **options)
+    return read_request(Path("request"), **options)[:2]
 
 
 @pytest.mark.parametrize(
@@ -30,6 +30,11 @@ def test_files_as_people_save_them(text):
     assert read(text) == ("ids", ["a1", "b2"])
 
 
+def test_a_name_is_never_skipped_as_a_title():
+    with pytest.raises(UnlearningError, match="title or a name"):
+        read("Mary Ann\n007\n", kind="subjects")
+
+
 def test_the_header_or_an_option_says_what_the_values_are():
     assert read("Subject\nAnn Smith\n") == ("subjects", ["Ann Smith"])
     assert read("Ann Smith\nbo\n", kind="subjects") == ("subjects", ["Ann Smith", "bo"])
@@ -46,6 +51,7 @@ def test_the_header_or_an_option_says_what_the_values_are():
         ("id,subject\n1,2\n", "exactly one column"),
         ("user,when\n1,2\n", "--column"),
         ("user\n1\n2\n", "header or a value"),
+        ("Name\nann\nbo\n", "header or a value"),
         ("id,note\n,late\n", "Line 2 .* no id"),
         ("id\n1,2\n", "more cells"),
         ("id\n1.23457E+11\n", "rounded"),

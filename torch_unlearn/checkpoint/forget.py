@@ -1,6 +1,7 @@
 """Requests against a checkpoint file."""
 
 import tempfile
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -63,13 +64,22 @@ def unlearn_checkpoint(
             return erasure.preview()
         catalogue.notice(opened.path, opened.checkpoint, opened.record)
         if erasure.stale and not opened.record.probe and built is not None:
-            from torch_unlearn.plugin.forgetting import Forgetting
-
-            return Forgetting(revive(opened, built, catalogue), opened.path).carry_out([erasure], erasure.keep, purge)
+            return _retrain(opened, built, erasure, purge)
         erasure.accept()
         with unfinished():
             loaded = {opened.path: (opened.checkpoint, opened.record)}
             return erasure.finish(lambda _: loaded[opened.path], Changes(), purge, loaded)
+
+
+def _retrain(opened: Opened, built: tuple[Any, Any, Any], erasure: Erasure, purge: bool) -> Receipt:
+    from torch_unlearn.plugin import repeat
+    from torch_unlearn.plugin.forgetting import Forgetting
+
+    trainer, model, data = built
+    repeat.check_schedule(trainer, data, opened.record)
+    if changed := repeat.changed_hyperparameters(model, opened.checkpoint):
+        warnings.warn(f"The model is retrained with other hyperparameters: {'; '.join(changed)}.", stacklevel=3)
+    return Forgetting(revive(opened, built, erasure.catalogue), opened.path).carry_out([erasure], erasure.keep, purge)
 
 
 def reselect_checkpoint(path: PathLike, build: Build, *, ledger: PathLike | None = None) -> list[str]:

@@ -70,6 +70,8 @@ def call_build(build: Build) -> tuple[Any, Any, Any]:
     from torch_unlearn.data.seeding import isolated
     from torch_unlearn.plugin.datamodule import UnlearningDataModule
 
+    if not callable(build):
+        raise UnlearningError("`build` must be the function itself, not what it returns. Leave out the parentheses.")
     with isolated():
         built = build()
     kinds = (Trainer, LightningModule, UnlearningDataModule)

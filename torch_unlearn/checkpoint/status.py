@@ -18,9 +18,7 @@ def status(path: PathLike, ledger: PathLike | None = None) -> list[dict[str, Any
         place = place / NAME if place.is_dir() else place
         if not place.is_file():
             raise UnlearningError(f"There is no ledger at {place}. Pass a checkpoint, or the Trainer's root folder.")
-        with Database(place).transaction() as db:
-            names = db.execute("SELECT dataset FROM files UNION SELECT dataset FROM requests").fetchall()
-        catalogues = [Catalogue(Ledger(place, name)) for (name,) in names]
+        catalogues = [Catalogue(Ledger(place, name)) for name in Database(place).datasets()]
         return [_describe(catalogue, catalogue.entries()) for catalogue in catalogues]
     opened = Opened.at(place, ledger)
     record = opened.record

@@ -37,6 +37,8 @@ def compare(opened: Opened, built: tuple[Any, Any, Any] | None) -> bool:
         return _verify_probe(opened)
     if opened.record.resumed:
         raise CannotCompare(opened, "its fit was resumed, which changes the bits. The next retraining ends that.")
+    if opened.record.conditions["world_size"] > 1:
+        raise CannotCompare(opened, "it was trained by several ranks, and a checkpoint is refitted in one process.")
     if built is None:
         raise opened.need_build("Verifying this model")
     return _verify_network(opened, built)
@@ -100,6 +102,8 @@ def _verify_network(opened: Opened, built: tuple[Any, Any, Any]) -> bool:
         data.custody.observer = None
     if state_digest(opened.checkpoint["state_dict"]) in refits:
         return True
+    if changed := repeat.changed_hyperparameters(run.model, opened.checkpoint):
+        raise CannotCompare(opened, f"{'; '.join(changed)}. Build the model as the run did.")
     if not refits and step < trainer.global_step:
         raise CannotCompare(opened, f"it was saved at step {step}, where the Trainer from `build` saves nothing.")
     if trainer.strategy.root_device.type == "cuda" and not torch.are_deterministic_algorithms_enabled():

@@ -68,7 +68,7 @@ def fit(config: str, overrides: list[str]) -> dict[str, Any]:
         raise UnlearningError(f"{folder / MODEL} is from an earlier run. Remove it, or set --trainer.default_root_dir.")
     trainer.fit(cli.model, data)
     folder = folder or Path(trainer.log_dir or ".")
-    trainer.save_checkpoint(folder / MODEL)
+    trainer.save_checkpoint(folder / MODEL, weights_only=False)
     if trainer.is_global_zero:
         cli.parser.save(cli.config, folder / "config.yaml", skip_none=False, overwrite=True, multifile=False)
     scores = trainer.test(cli.model, data, verbose=False)[0] if data.test_dataset is not None else {}

@@ -13,7 +13,8 @@ from torch_unlearn.checkpoint.verify import verify_checkpoint
 from torch_unlearn.cli import building
 from torch_unlearn.cli.main import DIFFERENT, DONE, PENDING
 from torch_unlearn.cli.output import Outcome, plain
-from torch_unlearn.errors import UnlearningError
+from torch_unlearn.core.ids import Lookalikes
+from torch_unlearn.errors import UnlearningError, some
 from torch_unlearn.store import readmission
 from torch_unlearn.store.roster import parse_request
 from torch_unlearn.store.tables import read_request
@@ -36,8 +37,16 @@ def _request(arguments: Namespace) -> dict[str, list[str]]:
     if not arguments.file and (arguments.column or arguments.kind):
         raise UnlearningError("--column and --kind describe a file. Pass it with --file.")
     for file in arguments.file:
-        kind, values = read_request(Path(file), arguments.column, arguments.kind)
+        kind, values, title = read_request(Path(file), arguments.column, arguments.kind)
         request[kind] += values
+        if title:
+            manifest = Opened.at(arguments.checkpoint, arguments.ledger).record.manifest
+            names = Lookalikes({*manifest.ids, *(manifest.subjects or ())})
+            if any(names.match(line) is not None for line in title):
+                raise UnlearningError(
+                    f"{some(title)} in {file} looks like a title, but is in the core. Add a header line."
+                )
+            print(f"Skipped as the title of {file}: {some(title)}")
     return request
 
 

@@ -71,7 +71,7 @@ class Receipt:
     def __str__(self) -> str:
         state = "Done" if self.done else "PENDING"
         lines = [
-            f"{state}: {len(self.removed):,} removed from a model, {len(self.unused):,} never used; "
+            f"{state}: {len(self.removed):,} removed from a model, {len(self.unused):,} in no model; "
             + ("retrained." if self.retrained else "no retraining.")
         ]
         for what, values in (("ids", self.unverified), ("subjects", self.unverified_subjects)):

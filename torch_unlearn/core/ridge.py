@@ -161,7 +161,7 @@ def score(features: Tensor, length: Tensor, weight: Tensor, bias: Tensor) -> Ten
 
 
 def leave_one_out(statistics: Statistics, rows: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row's scores had it been left out at the same penalty and balance, and its label among the classes present."""
+    """Each row's scores had ridge left it out at the same penalty, and its label among the classes present."""
     solution = solve(statistics)
     block = rows.double()
     labels = torch.searchsorted(solution.present, labels)

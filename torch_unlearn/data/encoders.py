@@ -163,6 +163,13 @@ class PretrainedEncoder(nn.Module):
         self.interpolation = InterpolationMode(own["interpolation"])
         for statistic in ("mean", "std"):
             self.register_buffer(statistic, torch.tensor(own[statistic]).view(-1, 1, 1))
+        self.register_buffer("sides", torch.tensor([self.crop, self.scale]))
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        # The features that a head was fitted to depend on the image size, so it travels with the weights.
+        if prefix + "sides" in state_dict:
+            self.crop, self.scale = state_dict[prefix + "sides"].tolist()
+        super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def prepare(self, image: Tensor) -> Tensor:
         return self._fit(image[None])[0]
@@ -177,6 +184,8 @@ class PretrainedEncoder(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         """Features of a batch of images in [0, 1], or of bytes."""
+        if images.ndim != 4:
+            raise UnlearningError(f"Expected a batch (n, channels, height, width), but got {tuple(images.shape)}.")
         images = ((self._fit(images) - self.mean) / self.std).contiguous(memory_format=torch.channels_last)
         features: Tensor = self.network(images)
         return features

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from torch_unlearn.core.classifier import CoreSetClassifier
 from torch_unlearn.errors import UnlearningError
 
 
@@ -17,11 +18,26 @@ class _Refusal:
 
 
 def block(model: nn.Module, reason: str, spare: nn.Module | None = None) -> None:
-    """Make the model and its parts refuse to be called, except for the parts that it shares with `spare`."""
+    """Make the model and its learning parts refuse to be called, until it is given other weights.
+
+    Frozen parts, and those that it shares with `spare`, may be serving another model and are left alone.
+    """
     shared = set(spare.modules()) if spare is not None else set()
+    unblock(model)
     for module in model.modules():
-        if module not in shared and not isinstance(module, torch.jit.ScriptModule):
+        learns = (
+            module is model
+            or isinstance(module, CoreSetClassifier)
+            or any(p.requires_grad for p in module.parameters())
+        )
+        if learns and module not in shared and not isinstance(module, torch.jit.ScriptModule):
             module.register_forward_pre_hook(_Refusal(reason))
+    if _on_load not in model._load_state_dict_post_hooks.values():
+        model.register_load_state_dict_post_hook(_on_load)
+
+
+def _on_load(model: nn.Module, _: Any) -> None:
+    unblock(model)
 
 
 def unblock(model: nn.Module) -> None:

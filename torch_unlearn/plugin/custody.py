@@ -19,6 +19,7 @@ from torch_unlearn.plugin.saving import is_ranked
 from torch_unlearn.store import files
 from torch_unlearn.store.catalogue import Catalogue, refuse_stale
 from torch_unlearn.store.database import NAME
+from torch_unlearn.store.erasure import LISTENERS
 from torch_unlearn.store.ledger import Digests, Ledger
 from torch_unlearn.store.record import KEY, Record
 
@@ -40,6 +41,7 @@ class Custody:
         self._earlier: Run | None = None
         self._catalogue: Catalogue | None = None
         self._watched: weakref.WeakKeyDictionary[LightningModule, Digests] = weakref.WeakKeyDictionary()
+        LISTENERS.add(self)
 
     def catalogue(self, trainer: Trainer) -> Catalogue | None:
         """The DataModule stays with the ledger that it first used, whichever Trainer comes later."""
@@ -93,12 +95,23 @@ class Custody:
         if self._catalogue is not None:
             self._watched[model] = self._catalogue.ledger.digests(record.manifest.ids, record.manifest.subjects)
 
-    def block_stale_models(self) -> None:
+    def on_erasure(self, ledger: Path) -> None:
+        """Stop the models that hold an erased example. The run's own starts again when it has been mended."""
+        run = self.run
+        if self._catalogue is None or self._catalogue.ledger.path != ledger or run is None:
+            return
+        erased = self._catalogue.ledger.erased()
         for model, core in list(self._watched.items()):
-            if self._catalogue is not None and self.run is not None and self._catalogue.ledger.erased().touches(core):
+            if erased.touches(core):
                 reason = "This model was trained on an example that has since been erased. Use the latest model."
-                block(model, reason, spare=self.run.model)
+                block(model, reason, spare=run.model)
                 del self._watched[model]
+        if (
+            run.record is not None
+            and not run.fitting
+            and erased.touches(self._catalogue.ledger.core(run.record.manifest))
+        ):
+            block(run.model, "This model holds an erased example. Call data.unlearn([]), or load a mended checkpoint.")
 
     def _home(self, trainer: Trainer, record: Record, path: Path | None) -> Catalogue | None:
         """The catalogue for a record: the one in use, else the one that its checkpoint belongs to."""

@@ -121,10 +121,7 @@ class UnlearningDataModule(LightningDataModule):
         training; otherwise the receipt is pending and names them, unless `purge` allows deleting them.
         Under `ddp`, every rank must make the call.
         """
-        try:
-            receipt = Forgetting(self.run).unlearn(indices, ids, subjects, purge)
-        finally:
-            self.custody.block_stale_models()
+        receipt = Forgetting(self.run).unlearn(indices, ids, subjects, purge)
         if not receipt.done:
             warnings.warn(f"The request is pending. {' '.join(receipt.pending)}", stacklevel=2)
         return receipt

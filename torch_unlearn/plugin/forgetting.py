@@ -55,20 +55,24 @@ class Forgetting:
         `checked` holds the request on the first rank, and nothing on the others.
         """
         run, before = self.run, self.run.current.manifest
-        if keep is not None:
-            manifest = run.catalogue.ledger.shrink(before, keep) if run.catalogue else before.keeping(keep)
-            if run.probe is None:
-                run.check_can_retrain(run.data.source, manifest)
+        if keep is not None and run.probe is None:
+            run.check_can_retrain(run.data.source, before.keeping(keep))
         run.group.lead(lambda: checked[0].accept())
         with unfinished():
+            if keep is not None:
+                manifest = run.catalogue.ledger.shrink(before, keep) if run.catalogue else before.keeping(keep)
             if keep is not None and run.probe is not None:
                 self.changes.copies = shrink_head(run.probe.head, manifest.ids)
                 run.update(manifest=manifest, conditions=environment(run.probe.head.device))
                 run.trainer._logger_connector.reset_metrics()
+                unblock(run.model)
             elif keep is not None:
                 self.changes.copies = before.copies(keep)
                 self._retrain(manifest=manifest)
             receipt = run.group.lead(lambda: checked[0].finish(self._successor, self.changes, purge, {}))
+        if keep is None:
+            # A readmission may have cleared a model that an earlier request stopped.
+            unblock(run.model)
         receipt.retrained |= keep is not None
         return receipt
 
@@ -91,6 +95,7 @@ class Forgetting:
             else:
                 run.update(**fields)
                 run.fit_probe(selection)
+                unblock(run.model)
                 run.group.lead(lambda: self._supersede(self._own_files(), set()))
             run.group.lead(self._log_reselection)
         return self.changes.replaced + self.changes.deleted

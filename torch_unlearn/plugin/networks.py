@@ -7,6 +7,8 @@ from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torchmetrics.classification import MulticlassAccuracy
 
+from torch_unlearn.data.encoders import encode
+
 
 def small_cnn(channels: int) -> nn.Sequential:
     """Three convolutions and a hidden layer, for images of about 32 pixels."""
@@ -14,7 +16,8 @@ def small_cnn(channels: int) -> nn.Sequential:
     for before, after in ((channels, 16), (16, 32), (32, 64)):
         layers += [nn.Conv2d(before, after, 3, padding=1, bias=False), nn.MaxPool2d(2, ceil_mode=True)]
         layers += [nn.BatchNorm2d(after), nn.ReLU()]
-    return nn.Sequential(*layers, nn.Flatten(), nn.LazyLinear(128), nn.ReLU(), nn.Dropout(0.2))
+    hidden = nn.Linear(64 * 4 * 4, 128), nn.ReLU(), nn.Dropout(0.2)
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(4), nn.Flatten(), *hidden)
 
 
 class ImageClassifier(LightningModule):
@@ -22,7 +25,7 @@ class ImageClassifier(LightningModule):
 
     Args:
         backbone: Turns images into features, such as a `PretrainedEncoder` to fine-tune. By default a small CNN.
-        channels: The small CNN's input channels.
+        channels: The images' channels.
     """
 
     def __init__(
@@ -31,7 +34,9 @@ class ImageClassifier(LightningModule):
         super().__init__()
         self.save_hyperparameters(ignore=["backbone"], logger=False)
         self.backbone, self.lr = small_cnn(channels) if backbone is None else backbone, lr
-        self.head = nn.LazyLinear(num_classes)
+        self.num_classes = num_classes
+        width = encode(self.backbone, torch.zeros(1, channels, 32, 32), torch.device("cpu")).shape[1]
+        self.head = nn.Linear(width, num_classes)
         self.val_acc, self.test_acc = (MulticlassAccuracy(num_classes, average="micro") for _ in range(2))
 
     def forward(self, images: Tensor) -> Tensor:

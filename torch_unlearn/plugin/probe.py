@@ -7,12 +7,14 @@ from typing import Any, Self
 
 import torch
 from lightning.pytorch import LightningModule
+from PIL.Image import Image
 from torch import Tensor, nn
+from torch.utils.data import default_collate
 from torchmetrics import MeanMetric
 
 from torch_unlearn.core.classifier import CoreSetClassifier
 from torch_unlearn.core.fixed import full_precision
-from torch_unlearn.data.encoders import BuiltinEncoder, encode
+from torch_unlearn.data.encoders import BuiltinEncoder, encode, prepare
 from torch_unlearn.data.rows import input_of, places
 from torch_unlearn.errors import UnlearningError
 from torch_unlearn.store import files
@@ -55,15 +57,21 @@ class LinearProbe(LightningModule):
         return self.record.manifest.classes if self.record else None
 
     def forward(self, inputs: Any) -> Tensor:
-        """(n, classes) scores of a batch."""
+        """(n, classes) scores of a batch, or of a list of PIL images."""
         with full_precision(self.head.device):
-            scores: Tensor = self.head(encode(self.encoder, inputs, self.head.device))
+            scores: Tensor = self.head(self._features(inputs))
             return scores
 
     def predict_proba(self, inputs: Any) -> Tensor:
         """(n, classes) probabilities of a batch."""
         with full_precision(self.head.device):
-            return self.head.predict_proba(encode(self.encoder, inputs, self.head.device))
+            return self.head.predict_proba(self._features(inputs))
+
+    def _features(self, inputs: Any) -> Tensor:
+        images = [inputs] if isinstance(inputs, Image) else inputs
+        if isinstance(images, list | tuple) and images and isinstance(images[0], Image):
+            inputs = default_collate([prepare(self.encoder, image) for image in images])
+        return encode(self.encoder, inputs, self.head.device)
 
     def setup(self, stage: str) -> None:
         if stage != "fit":

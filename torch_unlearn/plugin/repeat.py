@@ -1,5 +1,6 @@
 """What makes a fit repeatable: its starting weights, and the conditions that its bits depend on."""
 
+import warnings
 from typing import TYPE_CHECKING, Any
 
 import lightning
@@ -26,9 +27,41 @@ _TRAINER_SETTINGS = (
 
 def conditions(trainer: Trainer, data: "UnlearningDataModule") -> dict[str, Any]:
     settings = {name: getattr(trainer, name) for name in _TRAINER_SETTINGS}
+    if settings["max_epochs"] is None:
+        # What Lightning puts there when the fit starts.
+        settings["max_epochs"] = 1000 if trainer.max_steps == -1 else -1
     loading = {"batch_size": data.batch_size, "shuffle": data.shuffle, "drop_last": data.drop_last}
     versions = {"lightning": lightning.__version__, "validates": data.val_dataset is not None}
     return environment(trainer.strategy.root_device) | versions | settings | loading
+
+
+def check_schedule(trainer: Trainer, data: "UnlearningDataModule", record: Record) -> None:
+    """Refuse to replace a model by one that is trained on another schedule, which is most likely a mistake."""
+    before, now = record.conditions, conditions(trainer, data)
+    fixed = ["max_epochs", "max_steps", "limit_train_batches"]
+    if before["world_size"] == now["world_size"]:
+        fixed += ["batch_size", "accumulate_grad_batches"]
+    else:
+        warnings.warn(
+            f"The run had {before['world_size']} ranks, and is retrained in one process. For the same effective "
+            f"batch, multiply batch_size by {before['world_size']}.",
+            stacklevel=2,
+        )
+    if differing := [f"{name} was {before[name]} and is {now[name]}" for name in fixed if before[name] != now[name]]:
+        raise UnlearningError(
+            f"The retraining would not be the run's: {'; '.join(differing)}. Nothing was changed: "
+            "use the run's settings, or change them on purpose with a reselection."
+        )
+
+
+def changed_hyperparameters(model: LightningModule, checkpoint: dict[str, Any]) -> list[str]:
+    before = checkpoint.get("hyper_parameters", {})
+    shared = [name for name in before if name in model.hparams]
+    return [
+        f"{n} was {before[n]!r} and is {model.hparams[n]!r}"
+        for n in shared
+        if repr(before[n]) != repr(model.hparams[n])
+    ]
 
 
 def _tensors(model: nn.Module) -> dict[str, Tensor]:

@@ -15,6 +15,7 @@ from torch_unlearn.data.seeding import isolated, remember_random_state, seed_all
 from torch_unlearn.data.source import Source
 from torch_unlearn.errors import UnlearningError
 from torch_unlearn.plugin import preflight, repeat
+from torch_unlearn.plugin.networks import ImageClassifier
 from torch_unlearn.plugin.probe import LinearProbe
 from torch_unlearn.plugin.saving import Staging
 from torch_unlearn.plugin.selection import Selection, Selector, log
@@ -150,7 +151,7 @@ class Run:
         selector = Selector(
             self.callback.sampler,
             BuiltinEncoder() if encoder is None else encoder,
-            None if self.probe is None else self.probe.num_classes,
+            self.model.num_classes if isinstance(self.model, LinearProbe | ImageClassifier) else None,
             self.trainer.strategy.root_device,
             self.group,
             self.catalogue.ledger if self.catalogue else None,

@@ -1,6 +1,7 @@
 """From a dataset to a core: leave out who was erased, embed the rest, and run the sampler."""
 
 import logging
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -55,7 +56,7 @@ def surviving_indices(ledger: Ledger | None, roster: Roster) -> list[int]:
     if roster.subjects is None and not all(erased.subjects.values()):
         raise UnlearningError(
             f"{ledger.path} has erased subjects, and without `subjects` their examples cannot be left out. "
-            "Pass `subjects` to the DataModule."
+            "Pass `subjects` to the DataModule or, in a config, to the ImageFolder."
         )
     keep = erased.survivors(ledger.digests(roster.ids, roster.subjects))
     log.info(f"Leaving out {keep.count(False):,} erased example(s), as {ledger.path} records.")
@@ -111,6 +112,8 @@ class Selector:
         if self.ledger is not None and roster.positional:
             # Blank check bytes match anything, so this refuses a changed length before the slow pass.
             layouts.refuse_shifted(self.ledger, np.zeros(len(roster.ids), dtype=np.uint8))
+        if self.ledger is not None and not roster.positional and not self.ledger.erased():
+            _warn_if_renamed(self.ledger, roster)
         indices = surviving_indices(self.ledger, roster)
         if len(indices) < self.group.size:
             raise UnlearningError(
@@ -125,6 +128,18 @@ class Selector:
         checks[indices] = np.maximum(fingerprints[:, 0], 1)
         layouts.refuse_shifted(self.ledger, checks)
         return layouts.store(self.ledger, checks)
+
+
+def _warn_if_renamed(ledger: Ledger, roster: Roster) -> None:
+    """Two datasets may well share ids, so a match under another name cannot be more than a warning."""
+    for name in ledger.database.datasets():
+        other = Ledger(ledger.path, name)
+        if other.erased() and other.erased().touches(other.digests(roster.ids, roster.subjects)):
+            warnings.warn(
+                f"Ids or subjects of {ledger.dataset!r} were erased from {name!r}, and are NOT left out here. "
+                f"If this is the same dataset, stop and pass name={name!r} to the DataModule.",
+                stacklevel=2,
+            )
 
 
 def _refuse_shared(validation: Source, fingerprints: NDArray[np.uint8]) -> None:

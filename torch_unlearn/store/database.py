@@ -70,6 +70,10 @@ class Database:
                     f"INSERT INTO ledger VALUES ('{uuid.uuid4().hex}'); COMMIT;"
                 )
 
+    def datasets(self) -> list[str]:
+        with self.transaction() as db:
+            return [name for (name,) in db.execute("SELECT dataset FROM files UNION SELECT dataset FROM requests")]
+
     @contextmanager
     def lock(self) -> Iterator[None]:
         """Held for the whole of a request or a save. A thread may take it again, and death releases it."""

@@ -5,10 +5,12 @@ finishes one that was cut short. All steps run under the ledger's lock.
 """
 
 import contextlib
+import logging
 import shlex
+import weakref
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from torch_unlearn.core.ids import as_ids, keys
 from torch_unlearn.core.receipt import Capacity, Receipt
@@ -17,8 +19,16 @@ from torch_unlearn.store import layouts, stale
 from torch_unlearn.store.catalogue import Catalogue, Entry, mend_command
 from torch_unlearn.store.ledger import Digests, Erased
 from torch_unlearn.store.record import Record
-from torch_unlearn.store.roster import Roster, parse_request, refuse_unknown
+from torch_unlearn.store.roster import Roster, parse_request, refuse_mixed_up, refuse_unknown
 from torch_unlearn.store.stale import Changes, Loaded, Successor
+
+
+class Listener(Protocol):
+    def on_erasure(self, ledger: Path) -> None: ...
+
+
+# Whoever holds a model in this process hears of each accepted request, so that a stale one is not served.
+LISTENERS: weakref.WeakSet[Listener] = weakref.WeakSet()
 
 
 class Erasure:
@@ -105,11 +115,13 @@ class Erasure:
         unknown = keys([id_ for d, id_ in unused.items() if d not in erased.ids and d not in erased.owned])
         if roster is not None:
             unknown = [k for k in unknown if k not in roster.indices]
+        refuse_mixed_up(unknown, "id", manifest.subjects or [], "subject")
         if self.record.layout is None or roster is not None:
             refuse_unknown(unknown, "Id", lambda: manifest.ids, roster.ids if roster else None)
         strangers = {d: k for d, k in subjects.items() if not any(d in core.subject_set for core in cores)}
         listed = roster.subjects if roster else None
         unknown = [k for d, k in strangers.items() if d not in erased.subjects and not (roster and k in roster.owned)]
+        refuse_mixed_up(unknown, "subject", manifest.ids, "id")
         refuse_unknown(unknown, "Subject", lambda: manifest.subjects or [], listed)
         self.unverified_subjects = [request.subjects[k] for k in strangers.values()] if listed is None else []
 
@@ -130,7 +142,8 @@ class Erasure:
         core = self.catalogue.core(entry).digests
         if erased and not self._comparable(entry):
             return "its dataset has this one's name but another order, so an index means another example there"
-        if core.subjects is None and not all(erased.subjects.values()):
+        unlisted = [subject for subject, listed in erased.subjects.items() if not listed and core.subjects is None]
+        if unlisted and not all(map(self.ledger.erased().subjects.get, unlisted)):
             return "its run was given no subjects, so the request must be repeated with the dataset"
         return "" if erased.touches(core) else None
 
@@ -148,18 +161,22 @@ class Erasure:
                 size = len(self.layout)
                 positions = [k for k in keys(self.removed + self.unused) if isinstance(k, int) and 0 <= k < size]
                 layouts.blank(db, self.record.layout, self.layout, positions)
+        for listener in list(LISTENERS):
+            listener.on_erasure(self.ledger.path)
 
     def preview(self) -> Receipt:
         """The receipt that carrying the request out would give."""
-        affected = [entry for entry in self._affected(self.entry, self.ledger.erased()) if self._present(entry)]
-        stuck = [entry for entry in affected if not self._mendable(entry, affected)]
-        changes = Changes(replaced=[str(entry.path) for entry in affected if entry not in stuck])
+        both = self.entry, self.ledger.erased()
+        affected = [entry for entry in self._affected(*both) if self._present(entry)]
+        mended = [entry for entry in affected if self._mendable(entry, *both)]
+        stuck = [entry for entry in affected if entry not in mended or self._obstacle(entry, self.entry)]
+        changes = Changes(replaced=[str(entry.path) for entry in mended])
         return self._receipt(self.stale, changes, [], [self._advice(entry, self.entry) for entry in stuck])
 
-    def _mendable(self, entry: Entry, others: list[Entry]) -> bool:
-        if self._obstacle(entry, self.entry) or self._obstacle(entry, self.ledger.erased()):
+    def _mendable(self, entry: Entry, *erased: Erased) -> bool:
+        if not self._comparable(entry) or not any(part.touches(self.catalogue.core(entry).digests) for part in erased):
             return False
-        siblings = (other for other in others if other.run == entry.run and self._present(other))
+        siblings = (other for other in self._entries if other.run == entry.run and self._present(other))
         return entry.run == self.record.run or any(other.kind == "probe" for other in siblings)
 
     def finish(self, successor: Successor, changes: Changes, purge: bool, opened: dict[Path, Loaded]) -> Receipt:
@@ -167,17 +184,17 @@ class Erasure:
         erased = self.ledger.erased()
         if changes.replaced or changes.deleted:
             self._survey(self.catalogue.sweep())
-        affected = [entry for entry in self._affected(erased) if self._present(entry)]
-        stuck = [entry for entry in affected if not self._mendable(entry, self._entries)]
-        for entry in sorted(affected, key=lambda entry: entry.kind != "probe"):
-            if entry in stuck:
-                continue
+        mendable = [e for e in self._affected(erased) if self._present(e) and self._mendable(e, erased)]
+        for entry in sorted(mendable, key=lambda entry: entry.kind != "probe"):
             if entry.kind == "probe":
                 loaded = opened.get(entry.path) or stale.open_checkpoint(entry.path)
                 opened[entry.path] = stale.mend_probe(self.catalogue, entry, loaded, changes)
             else:
                 source = successor(entry) if entry.run == self.record.run else self._sibling(entry)
                 stale.replace(self.catalogue, entry, source, changes)
+        if mendable:
+            self._survey(self.catalogue.sweep())
+        stuck = [entry for entry in self._affected(erased) if self._present(entry)]
         # Where it is unknown whether a file holds the example at all, only its owner may remove it.
         for entry in [entry for entry in stuck if purge and not self._obstacle(entry, erased)]:
             stale.delete(self.catalogue, entry, changes)
@@ -198,10 +215,7 @@ class Erasure:
         touched = self._affected(self.entry, *pending.values())
         skipped = [str(entry.path) for entry in lost if entry in touched and entry.path not in edited]
         retrained = self.stale or bool(changes.replaced)
-        receipt = self._receipt(retrained, changes, skipped, blockers(self.entry if self.request else erased))
-        if affected:
-            self.catalogue.sweep()
-        return receipt
+        return self._receipt(retrained, changes, skipped, blockers(self.entry if self.request else erased))
 
     def _sibling(self, export: Entry) -> Loaded:
         probe = next(e for e in self._entries if e.run == export.run and e.kind == "probe" and self._present(e))
@@ -220,7 +234,7 @@ class Erasure:
         if obstacle := self._obstacle(entry, request):
             return f"{entry.path} may hold an erased example: {obstacle}. Check it, or remove it: {remove}"
         mend = "mend a checkpoint of that run" if entry.kind == "export" else f"run: {mend_command(entry.path, False)}"
-        return f"{entry.path} is from another run and holds an erased example. Delete it (--purge does), or {mend}"
+        return f"{entry.path} is from another run and holds an erased example. Delete it (purge does), or {mend}"
 
     def _receipt(self, retrained: bool, changes: Changes, skipped: list[str], pending: list[str]) -> Receipt:
         return Receipt(
@@ -249,3 +263,6 @@ def unfinished() -> Iterator[None]:
             f"The request is recorded but not finished, because of {type(error).__name__}: {error}\n"
             "Remove the cause, then send any request, even an empty one, to finish it."
         ) from error
+    except BaseException:
+        logging.getLogger(__name__).warning("Interrupted: the request is pending. Any later request finishes it.")
+        raise

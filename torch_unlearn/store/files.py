@@ -25,8 +25,9 @@ def locate(path: str | os.PathLike[str]) -> Path:
 
 
 def load(path: Path) -> Any:
-    if not path.is_file():
-        raise UnlearningError(f"There is no file at {path}. Pass the path of a checkpoint.")
+    if not path.is_file() or path.suffix == ".safetensors":
+        found = "is a folder" if path.is_dir() else "is an export" if path.exists() else "is no file"
+        raise UnlearningError(f"{path} {found}. Pass the path of a checkpoint, which `torch-unlearn status` lists.")
     try:
         return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     except Exception as error:

@@ -79,6 +79,16 @@ def _positions(values: list[Id], size: int | None, what: str) -> list[int]:
     return positions
 
 
+def refuse_mixed_up(unknown: list[Id], given_as: str, others: list[Id], kind: str) -> None:
+    """Refuse a subject that was sent as an id, or the reverse. Numbers are both too often for that to mean anything."""
+    names = {k for k in unknown if isinstance(k, str)} if others else set()
+    if names and (mixed := names.intersection(others)):
+        raise UnlearningError(
+            f"No {given_as} is {some(mixed)}, but a {kind} in the core is. Nothing was changed: pass it as one of the "
+            f"{kind}s (on the command line, --{kind}s, or --kind {kind}s for a file)."
+        )
+
+
 def refuse_unknown(unknown: list[Id], what: str, core: Callable[[], list[Id]], dataset: list[Id] | None) -> None:
     """Refuse keys that the dataset lacks or, without a dataset, that are misspellings of the core's."""
     if not unknown:

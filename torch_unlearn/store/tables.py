@@ -6,6 +6,7 @@ import re
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from torch_unlearn.errors import UnlearningError
 
@@ -20,6 +21,7 @@ KINDS = {
 }
 _SEPARATORS = ",;\t|"
 _HEADER_WITHIN = 50
+_USUAL_HEADERS = ("name", "user", "user id", "person", "owner", "email", "file", "filename", "file name", "path")
 
 
 def _read(path: Path) -> str:
@@ -111,14 +113,22 @@ def find_table(path: Path, names: Collection[str], text: str | None = None) -> T
     return Table(path, list(map(_fold, header)), [(line, row) for line, row in rows if row != header])
 
 
-def read_request(path: Path, column: str | None = None, kind: str | None = None) -> tuple[str, list[str]]:
-    """Whether a file names "ids", "indices" or "subjects", and the values.
+class Listed(NamedTuple):
+    """A request file's `kind` ("ids", "indices" or "subjects"), its values, and lines that were taken as a title."""
+
+    kind: str
+    values: list[str]
+    title: list[str]
+
+
+def read_request(path: Path, column: str | None = None, kind: str | None = None) -> Listed:
+    """Read a plain list or a CSV file.
 
     Args:
         column: The header of the column to read. By default id, index or subject.
         kind: What the values are, where the header does not say. By default ids.
     """
-    text = _read(path)
+    text, title = _read(path), list[str]()
     names = [column] if column else [name for name, meaning in KINDS.items() if kind in (None, meaning)]
     if table := find_table(path, names, text):
         name, values = table.column(names)
@@ -126,23 +136,29 @@ def read_request(path: Path, column: str | None = None, kind: str | None = None)
     elif column:
         raise UnlearningError(f"{path} has no column named {column!r}. Check the name against the file's header.")
     else:
-        values = _plain_list(text, path)
+        title, values = _plain_list(text, path, kind)
     if not values:
         raise UnlearningError(f"{path} lists nobody. Check that it is the right file.")
-    return kind or "ids", values
+    return Listed(kind or "ids", values, title)
 
 
-def _plain_list(text: str, path: Path) -> list[str]:
+def _plain_list(text: str, path: Path, kind: str | None) -> tuple[list[str], list[str]]:
     numbered = [(line, value.strip().strip(_SEPARATORS + " ")) for line, value in enumerate(text.split("\n"), 1)]
     lines = [(line, re.sub(r'^"([^"]*)"$', r"\1", value).strip()) for line, value in numbered]
     lines = [(line, value) for line, value in lines if value]
-    # Words with spaces above a list of numbered codes are its title. Among names they could be a name.
+    # Words with spaces above a list of numbered codes are its title. Among subjects they could be a name.
     titles = next((place for place, (_, value) in enumerate(lines) if " " not in value), 0)
     wordy = all(
         not re.search(r"\.\w+$|[/\\]\S+$", value) or re.search(r"\d\d[./]\d+$", value) for _, value in lines[:titles]
     )
-    if titles <= 3 and wordy and all(re.fullmatch(r"\S*\d\S*", value) for _, value in lines[titles:]):
-        lines = lines[titles:]
+    if not (titles <= 3 and wordy and all(re.fullmatch(r"\S*\d\S*", value) for _, value in lines[titles:])):
+        titles = 0
+    if titles and kind == "subjects":
+        raise UnlearningError(
+            f"Line {lines[0][0]} of {path} ({lines[0][1]!r}) could be a title or a name. "
+            "Put a line that says subject directly above the first name."
+        )
+    title, lines = [value for _, value in lines[:titles]], lines[titles:]
     for line, value in lines:
         _refuse_rounded(value, line, path)
         if any(separator in value for separator in _SEPARATORS) or value.casefold() in KINDS:
@@ -151,13 +167,12 @@ def _plain_list(text: str, path: Path) -> list[str]:
                 "read. Put one value on each line, or name the column with --column."
             )
     values = [value for _, value in lines]
-    if (
-        len(values) > 1
-        and not re.search(r"\d|[./]", values[0])
-        and all(re.search(r"\d", value) for value in values[1:])
+    if len(values) > 1 and (
+        _fold(values[0]) in _USUAL_HEADERS
+        or (not re.search(r"\d|[./]", values[0]) and all(re.search(r"\d", value) for value in values[1:]))
     ):
         raise UnlearningError(
             f"Line {lines[0][0]} of {path} ({values[0]!r}) could be a header or a value. If it is a header, pass "
             f"--column {values[0]!r}. If it is a value, add a first line that says id or subject."
         )
-    return values
+    return title, values
