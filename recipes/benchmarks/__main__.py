@@ -6,9 +6,11 @@ python -m recipes.benchmarks [SECTION ...] [--fashion FOLDER] [--cifar FOLDER]
 import argparse
 import os
 import platform
+import warnings
 from pathlib import Path
 
 import torch
+from sklearn.exceptions import ConvergenceWarning
 
 from recipes.benchmarks import accuracy, attack, capacity, costs, networks, scale
 from recipes.benchmarks.shared import Data
@@ -35,6 +37,7 @@ if unknown := set(options.sections) - set(SECTIONS):
     parser.error(f"unknown sections: {', '.join(unknown)}")
 
 hush()
+warnings.simplefilter("ignore", ConvergenceWarning)
 print(f"{platform.machine()}, {os.cpu_count()} cores, torch {torch.__version__}, {torch.get_num_threads()} threads")
 for name in options.sections or SECTIONS:
     print(f"\n## {name}\n", flush=True)

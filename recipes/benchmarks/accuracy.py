@@ -1,10 +1,8 @@
 """Test accuracy of a core against a uniform sample and against all rows, before and after many deletions."""
 
-import warnings
 from statistics import mean
 
 import torch
-from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
 from torch.nn.functional import normalize
 
@@ -25,8 +23,7 @@ def ridge_on_all(split: Split) -> float:
 def best_logistic(split: Split) -> tuple[float, LogisticRegression]:
     """On unit-length rows, at the C that does best on the test set."""
     features, labels, test, truth = split
-    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-        models = [LogisticRegression(C=c, max_iter=400).fit(normalize(features).numpy(), labels) for c in (3, 20, 150)]
+    models = [LogisticRegression(C=c, max_iter=400).fit(normalize(features).numpy(), labels) for c in (3, 20, 150)]
     return max(((percent(m.predict(normalize(test).numpy()), truth), m) for m in models), key=lambda pair: pair[0])
 
 

@@ -75,6 +75,7 @@ def _requests(erase: Callable[[list[int]], Any], ids: Iterator[int], singles: in
 def _ours(name: str, sampler: Any, split: Split) -> Result:
     features, labels, test, truth = split
     model, probe = CoreSetClassifier(sampler), test[:1]
+    time.sleep(0.3)
     fit = median(seconds(lambda: model.fit(features, labels)(probe)) for _ in range(5))
     facts = name, percent(model(test).argmax(1), truth), files.serialize(model.state_dict()).tell(), fit
     ids = _stream(len(labels), model.queried_ids)
@@ -87,6 +88,7 @@ def _refitted(name: str, model: Any, split: Split, repeats: int) -> Result:
     """Each request is a refit. Dropping the erased rows beforehand is not charged."""
     features, labels, test, _ = (part.numpy() for part in split)
     fitted = clone(model)
+    time.sleep(0.3)
     times = [seconds(lambda n=n: fitted.fit(features[n:], labels[n:]).predict(test[:1])) for n in range(repeats)]
     stored = features.nbytes + len(pickle.dumps(fitted))
     return Result(name, percent(fitted.predict(test), split[3]), stored, median(times), times, times)
@@ -168,6 +170,21 @@ def _bulk(split: Split, folder: Path) -> None:
     print(f"\n--help takes {duration(seconds(lambda: subprocess.run([*COMMAND, '--help'], capture_output=True)))}.")
 
 
+def _ratios(split: Split, unit: Split, penalty: float) -> None:
+    """The machine's speed drifts, so each ratio comes from rounds in which the two sides take turns."""
+    rounds = []
+    for _ in range(5):
+        ten, five = (_ours("", GeneralBBQ(budget), split) for budget in (0.1, 0.05))
+        downdate = mean(_rival("", RankOneDowndate(penalty), unit, 2000).singles)
+        refit = _refitted("", RidgeClassifier(penalty), unit, 5).fit
+        rounds.append((refit / mean(ten.singles), ten.fit / refit, downdate / mean(five.singles)))
+    header("ratio", "median of 5 rounds", "least", "most")
+    names = ("refit / request, 10% core", "select and fit / refit", "downdate / request, 5% core")
+    for name, values in zip(names, zip(*rounds, strict=True), strict=True):
+        row(name, median(values), min(values), max(values))
+    print(f"\nThe state is {ten.stored / split[0].nbytes:.1%} of the float32 features.")
+
+
 def run(split: Split, picture: Path) -> None:
     unit = (normalize(split[0]), split[1], normalize(split[2]), split[3])
     penalty, logistic = best_penalty(*unit), best_logistic(split)[1]
@@ -191,10 +208,7 @@ def run(split: Split, picture: Path) -> None:
             )
 
         _rival("rank-one downdate, A⁻¹ saved durably", downdate, unit, 100, save).show()
-        ten, five, ridge = ours[0], ours[1], rivals[2]
-        print(f"\n10% core: a request is {ridge.fit / mean(ten.singles):,.0f} times as fast as a refit.")
-        print(f"Fit: {ten.fit / ridge.fit:.2f} refits. State: {ten.stored / split[0].nbytes:.1%} of the features.")
-        print(f"5% core: {mean(rivals[0].singles) / mean(five.singles):.2f} times as fast as the downdate.")
         _bulk(split, folder)
+    _ratios(split, unit, penalty)
     points = [(r.name, mean(r.singles), r.accuracy, r.stored, r in ours) for r in ours + rivals]
     plot.accuracy_against_cost(points, picture)

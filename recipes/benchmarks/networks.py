@@ -116,14 +116,16 @@ def run(data: Data, seeds: int) -> None:
         return first
 
     for name in data.roots:
+        # The targets are set on Fashion-MNIST, so the other dataset gets one seed.
+        repeats = seeds if name == "Fashion-MNIST" else 1
         split, features, notes = data.images(name), data.features(name, "built-in")[0], []
         header(name, "accuracy", "stored", "training", "request, mean", "request, worst")
-        rivals = [show(f"all rows, {EPOCHS} epochs", [_all_rows(split, seed) for seed in range(seeds)])]
+        rivals = [show(f"all rows, {EPOCHS} epochs", [_all_rows(split, seed) for seed in range(repeats)])]
         rivals += [
             show(f"SISA, {shards} shards of {slices} slices", [_sisa(split, shards, slices)]) for shards, slices in SISA
         ]
         for kind, (share, epochs) in [(Uniform, (0.25, EPOCHS)), *((GeneralBBQ, core) for core in CORES)]:
-            results = [_core(split, features, kind(share, seed), epochs, seed) for seed in range(seeds)]
+            results = [_core(split, features, kind(share, seed), epochs, seed) for seed in range(repeats)]
             label = f"{kind.__name__} {share:.0%}, {epochs} epochs"
             ours = show(label, [outcome for outcome, _ in results])
             notes.append((label, ours.mean_request / _cost_at(ours.accuracy, rivals), results[0][1]))
