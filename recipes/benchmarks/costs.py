@@ -195,7 +195,7 @@ def run(split: Split, picture: Path) -> None:
         _rival("rank-one downdate", RankOneDowndate(penalty), unit, 2000).show(),
         _rival("SISA, 16 ridge shards", LinearSISA(best_penalty(*unit, shards=16)), unit, 20).show(),
         _refitted("RidgeClassifier refit", RidgeClassifier(penalty), unit, 9).show(),
-        _refitted("LogisticRegression refit", logistic, unit, 2).show(),
+        _refitted("LogisticRegression refit", logistic, unit, 1).show(),
     ]
     with tempfile.TemporaryDirectory() as name:
         folder, downdate = Path(name), RankOneDowndate(penalty)

@@ -24,7 +24,7 @@ from torch_unlearn.store import files
 EPOCHS, BATCH = 6, 64
 # (share of the data, epochs) of cores, and (shards, slices) of SISA.
 CORES = ((0.15, EPOCHS), (0.25, EPOCHS), (0.25, 11))
-SISA = ((2, 5), (3, 5), (5, 5), (5, 1), (10, 1))
+SISA = ((2, 5), (3, 5), (5, 5), (5, 1))
 
 
 @dataclass
@@ -67,7 +67,7 @@ def _all_rows(split: Split, seed: int) -> Outcome:
 
 
 def _core(split: Split, features: Tensor, sampler: Any, epochs: int, seed: int) -> tuple[Outcome, float]:
-    """The outcome, and a retraining's time over plain Lightning's, which is measured for the first seed only."""
+    """The outcome, and a retraining's time over plain Lightning's, which is measured for one core only."""
     # By law 1, selecting from cached features and fitting on that core is the same as fitting on the whole dataset.
     core = CoreSetClassifier(sampler).fit(features, split[1]).queried_ids
     model, share = _model(split, seed), len(core) / len(features)
@@ -76,7 +76,7 @@ def _core(split: Split, features: Tensor, sampler: Any, epochs: int, seed: int) 
         keep_all = SelectiveSampling(Uniform(1.0, seed), nn.AdaptiveAvgPool2d(2))
         time = seconds(quiet_trainer(folder, max_epochs=epochs, callbacks=[keep_all]).fit, model, data)
         overhead = float("nan")
-        if seed == 0:
+        if sampler == GeneralBBQ(0.25, 0) and epochs == EPOCHS:
             time = seconds(lambda: data.unlearn(ids=core[0]))
             overhead = time / _plain(_model(split, seed), split, core[1:], epochs)
     accuracy = percent(_probabilities(model, split).argmax(1), split[3])
@@ -99,12 +99,12 @@ def _sisa(split: Split, shards: int, slices: int) -> Outcome:
 
 
 def _cost_at(accuracy: float, rivals: list[Outcome]) -> float:
-    """The rivals' cheapest request at this accuracy, interpolated between their best settings."""
+    """The rivals' cheapest request at this accuracy, interpolated between their best settings. NaN below all."""
     frontier = [
         r for r in rivals if not any(o.accuracy > r.accuracy and o.mean_request < r.mean_request for o in rivals)
     ]
     accuracies, costs = zip(*sorted((r.accuracy, np.log(r.mean_request)) for r in frontier), strict=True)
-    return float(np.exp(np.interp(accuracy, accuracies, costs)))
+    return float(np.exp(np.interp(accuracy, accuracies, costs, left=np.nan)))
 
 
 def run(data: Data, seeds: int) -> None:
