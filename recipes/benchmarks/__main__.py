@@ -22,6 +22,7 @@ SECTIONS = {
     "capacity": lambda data, options: capacity.run(data.all_features("ResNet-18"), options.seeds),
     "attack": lambda data, options: attack.run(data.all_features("ResNet-18"), options.seeds),
     "networks": lambda data, options: networks.run(data, options.seeds),
+    "retraining": lambda data, options: networks.run_retraining(data),
     "scale": lambda data, options: scale.run(data),
 }
 

@@ -66,21 +66,33 @@ def _all_rows(split: Split, seed: int) -> Outcome:
     )
 
 
-def _core(split: Split, features: Tensor, sampler: Any, epochs: int, seed: int) -> tuple[Outcome, float]:
-    """The outcome, and a retraining's time over plain Lightning's, which is measured for one core only."""
+def _fit_core(split: Split, features: Tensor, sampler: Any, epochs: int, folder: str) -> tuple[Any, Any, float]:
     # By law 1, selecting from cached features and fitting on that core is the same as fitting on the whole dataset.
     core = CoreSetClassifier(sampler).fit(features, split[1]).queried_ids
-    model, share = _model(split, seed), len(core) / len(features)
+    model = _model(split, sampler.seed)
     data = UnlearningDataModule(Subset(TensorDataset(*split[:2]), core), ids=core, batch_size=BATCH)
+    keep_all = SelectiveSampling(Uniform(1.0, sampler.seed), nn.AdaptiveAvgPool2d(2))
+    return model, data, seconds(quiet_trainer(folder, max_epochs=epochs, callbacks=[keep_all]).fit, model, data)
+
+
+def _core(split: Split, features: Tensor, sampler: Any, epochs: int) -> Outcome:
+    """A request costs one training if it falls in the core, and next to nothing otherwise."""
     with tempfile.TemporaryDirectory() as folder:
-        keep_all = SelectiveSampling(Uniform(1.0, seed), nn.AdaptiveAvgPool2d(2))
-        time = seconds(quiet_trainer(folder, max_epochs=epochs, callbacks=[keep_all]).fit, model, data)
-        overhead = float("nan")
-        if sampler == GeneralBBQ(0.25, 0) and epochs == EPOCHS:
-            time = seconds(lambda: data.unlearn(ids=core[0]))
-            overhead = time / _plain(_model(split, seed), split, core[1:], epochs)
-    accuracy = percent(_probabilities(model, split).argmax(1), split[3])
-    return Outcome(accuracy, time, share * time, time, int(share * split[0].nbytes) + _size(model)), overhead
+        model, data, time = _fit_core(split, features, sampler, epochs, folder)
+    accuracy, share = percent(_probabilities(model, split).argmax(1), split[3]), len(data.queried_ids) / len(features)
+    return Outcome(accuracy, time, share * time, time, int(share * split[0].nbytes) + _size(model))
+
+
+def run_retraining(data: Data) -> None:
+    """`unlearn` on a 25% core of Fashion-MNIST and plain Lightning on the same rows, taking turns."""
+    split, features = data.images("Fashion-MNIST"), data.features("Fashion-MNIST", "built-in")[0]
+    header("round", "unlearn", "plain Lightning", "ratio")
+    with tempfile.TemporaryDirectory() as folder:
+        _, module, _ = _fit_core(split, features, GeneralBBQ(0.25), EPOCHS, folder)
+        for number in range(1, 4):
+            ours = seconds(module.unlearn, module.queried_indices[0])
+            plain = _plain(_model(split, 0), split, module.queried_ids, EPOCHS)
+            row(number, duration(ours), duration(plain), ours / plain)
 
 
 def _sisa(split: Split, shards: int, slices: int) -> Outcome:
@@ -125,10 +137,9 @@ def run(data: Data, seeds: int) -> None:
             show(f"SISA, {shards} shards of {slices} slices", [_sisa(split, shards, slices)]) for shards, slices in SISA
         ]
         for kind, (share, epochs) in [(Uniform, (0.25, EPOCHS)), *((GeneralBBQ, core) for core in CORES)]:
-            results = [_core(split, features, kind(share, seed), epochs, seed) for seed in range(repeats)]
             label = f"{kind.__name__} {share:.0%}, {epochs} epochs"
-            ours = show(label, [outcome for outcome, _ in results])
-            notes.append((label, ours.mean_request / _cost_at(ours.accuracy, rivals), results[0][1]))
-        header(name, "request over SISA's at equal accuracy", "retraining over plain Lightning")
+            ours = show(label, [_core(split, features, kind(share, seed), epochs) for seed in range(repeats)])
+            notes.append((label, ours.mean_request / _cost_at(ours.accuracy, rivals)))
+        header(name, "request over SISA's at equal accuracy")
         for note in notes:
             row(*note)

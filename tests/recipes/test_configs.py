@@ -97,7 +97,8 @@ def test_the_benchmarks_run(monkeypatch, capsys):
     costs.run(split, Path("cost.png"))
     monkeypatch.setattr(networks, "SISA", ((2, 2),))
     monkeypatch.setattr(networks, "CORES", ((0.5, 1),))
-    networks.run(shared.Data({"Fashion-MNIST": "datasets"}, Path("cache")), seeds=1)
+    networks.run(data := shared.Data({"Fashion-MNIST": "datasets"}, Path("cache")), seeds=1)
+    networks.run_retraining(data)
     scale._pool(3000, 8, 3)
     output = capsys.readouterr().out
     assert all(name in output for name in ("half of five", "DataModule", "the head alone", "SISA, 2 shards"))

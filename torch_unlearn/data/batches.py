@@ -13,7 +13,7 @@ from torch_unlearn.core.group import Group
 from torch_unlearn.core.ids import Id, mix
 from torch_unlearn.data.classes import Numbering
 from torch_unlearn.data.encoders import Encoder, image_tensor, prepare
-from torch_unlearn.data.rows import Rows
+from torch_unlearn.data.rows import Rows, places
 from torch_unlearn.data.seeding import Dice
 
 
@@ -65,16 +65,19 @@ class Batches(Dataset[Any]):
 
     def _row(self, slot: int) -> Any:
         row = self.rows.read(self.indices[slot], self.ids[slot])
-        original, label = self.rows.split(row, self.ids[slot])
+        number = None
+        if self.encoder is not None or self.numbering.named:
+            original, label = self.rows.split(row, self.ids[slot])
+            if self.encoder is not None:
+                return prepare(self.encoder, original), self.numbering(label) if isinstance(label, str) else label
+            number = self.numbering(label) if isinstance(label, str) else None
+        else:
+            # Class numbers go to the model as they are, and parsing them would slow every epoch.
+            original = row[places(row, *self.rows.keys)[0]]
         inputs = original if self.transform is None else self.transform(original)
-        number = self.numbering(label) if isinstance(label, str) else label
-        if self.encoder is not None:
-            return prepare(self.encoder, inputs), number
         if isinstance(inputs, Image) and self.collate is None:
             inputs = image_tensor(inputs)
-        if isinstance(label, str):
-            return self.rows.rebuild(row, inputs, number)
-        return row if inputs is original else self.rows.rebuild(row, inputs, None)
+        return row if inputs is original and number is None else self.rows.rebuild(row, inputs, number)
 
 
 class Tickets(DistributedSampler[Ticket]):

@@ -49,6 +49,7 @@ class Numbering:
 
     def __init__(self, classes: Sequence[str | None] | None) -> None:
         self._numbers = {name: number for number, name in enumerate(classes or ())}
+        self.named = bool(classes)
 
     def __call__(self, label: str) -> int:
         # A class whose name was erased takes a vacant number, which the model never learned to predict.

@@ -16,6 +16,7 @@ from torch_unlearn.store.probe_file import tensor_bytes
 INPUT_KEYS = ("pixel_values", "image", "img", "input", "inputs", "x", "features", "embedding", "data", "text")
 LABEL_KEYS = ("label", "labels", "target", "y", "class")
 FINGERPRINT = 16
+_SEQUENCES = (tuple, list)
 
 Label = int | str
 
@@ -84,10 +85,10 @@ class Rows:
 
 def places(row: Any, input_key: str | None = None, label_key: str | None = None) -> tuple[Any, Any]:
     """Where a row has its input and its label."""
+    if isinstance(row, _SEQUENCES) and len(row) >= 2:
+        return 0, 1
     if isinstance(row, Mapping):
         return _key(row, input_key, INPUT_KEYS, "input"), _key(row, label_key, LABEL_KEYS, "label")
-    if isinstance(row, tuple | list) and len(row) >= 2:
-        return 0, 1
     raise UnlearningError(f"A row must be an (input, label) tuple or a dict, but one is {row!r:.80}.")
 
 
