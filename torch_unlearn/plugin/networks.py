@@ -19,7 +19,7 @@ def small_cnn(channels: int) -> nn.Sequential:
     hidden = nn.Linear(64 * 4 * 4, 128), nn.ReLU(), nn.Dropout(0.2)
     network = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(4), nn.Flatten(), *hidden)
     # Pooling on a CPU is ten times as fast in this layout.
-    return network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return network.to(memory_format=torch.channels_last)
 
 
 class ImageClassifier(LightningModule):
