@@ -233,13 +233,15 @@ def test_the_parts_need_each_other():
 
 
 def test_an_earlier_model_of_the_same_datamodule_is_not_served_after_an_erasure():
-    _, first, data = h.fit()
+    trainer, first, data = h.fit()
     second = LinearProbe(None, 3)
     h.trainer().fit(second, data)
     data.unlearn(data.queried_indices[0])
     assert second(h.blobs()[0]).shape == (120, 3)
     with pytest.raises(UnlearningError, match="since been erased"):
         first(h.blobs()[0])
+    with pytest.raises(UnlearningError, match="another model"):
+        trainer.save_checkpoint("first.ckpt")
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

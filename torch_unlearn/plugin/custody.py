@@ -105,7 +105,6 @@ class Custody:
             if erased.touches(core):
                 reason = "This model was trained on an example that has since been erased. Use the latest model."
                 block(model, reason, spare=run.model)
-                del self._watched[model]
         if (
             run.record is not None
             and not run.fitting
