@@ -64,12 +64,6 @@ def test_a_live_model_notices_another_process():
     assert data.unlearn([]).retrained and h.same(model, h.weights("run/model.ckpt")) and len(model(h.blobs()[0])) == 120
 
 
-def test_a_dataset_under_a_new_name_is_pointed_out():
-    h.fit(ids=h.names(), name="photos")[2].unlearn(3)
-    with pytest.warns(UserWarning, match="name='photos'"):
-        h.fit(ids=h.names(), name="photos_v2")
-
-
 def test_a_run_without_subjects_is_mended_as_far_as_is_known_and_waits_for_the_dataset():
     h.saved(path="run/old.ckpt", budget=120)
     _, _, data = h.saved(subjects=[i // 30 for i in range(120)])

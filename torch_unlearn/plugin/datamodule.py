@@ -83,6 +83,7 @@ class UnlearningDataModule(LightningDataModule):
         self.source = Source(train_dataset, ids, subjects, input_key, label_key)
         self.val_dataset, self.test_dataset = val_dataset, test_dataset
         self.name: str = name or default_name(train_dataset)
+        self.named = bool(name)
         self.ledger, self.classes = ledger, classes
         self.batch_size, self.num_workers, self.shuffle, self.drop_last = batch_size, num_workers, shuffle, drop_last
         self.train_transform, self.collate_fn, self.loader_options = train_transform, collate_fn, loader_options

@@ -155,6 +155,7 @@ class Run:
             self.trainer.strategy.root_device,
             self.group,
             self.catalogue.ledger if self.catalogue else None,
+            self.data.named,
             self.data.worker_options(),
             progress=bar is not None and getattr(bar, "is_enabled", True),
         )

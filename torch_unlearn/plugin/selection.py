@@ -1,7 +1,6 @@
 """From a dataset to a core: leave out who was erased, embed the rest, and run the sampler."""
 
 import logging
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -29,6 +28,7 @@ from torch_unlearn.plugin import preflight
 from torch_unlearn.store import layouts
 from torch_unlearn.store.ledger import Ledger
 from torch_unlearn.store.record import Manifest
+from torch_unlearn.store.renaming import check_name
 from torch_unlearn.store.roster import Roster
 
 # Under Lightning's logger, so that messages appear wherever its own do.
@@ -65,7 +65,7 @@ def surviving_indices(ledger: Ledger | None, roster: Roster) -> list[int]:
 
 @dataclass(frozen=True)
 class Selector:
-    """How to select. `ledger` is None on every rank but the first."""
+    """How to select. `ledger` is None on every rank but the first, and `named` says that the user chose its name."""
 
     sampler: Sampler
     encoder: Encoder
@@ -73,6 +73,7 @@ class Selector:
     device: torch.device
     group: Group
     ledger: Ledger | None
+    named: bool
     loading: dict[str, Any]
     progress: bool
 
@@ -112,8 +113,9 @@ class Selector:
         if self.ledger is not None and roster.positional:
             # Blank check bytes match anything, so this refuses a changed length before the slow pass.
             layouts.refuse_shifted(self.ledger, np.zeros(len(roster.ids), dtype=np.uint8))
-        if self.ledger is not None and not roster.positional and not self.ledger.erased():
-            _warn_if_renamed(self.ledger, roster)
+        if self.ledger is not None and not roster.positional:
+            ids, subjects = roster.ids, roster.subjects
+            check_name(self.ledger, self.named, lambda other: other.erased().touches(other.digests(ids, subjects)))
         indices = surviving_indices(self.ledger, roster)
         if len(indices) < self.group.size:
             raise UnlearningError(
@@ -127,19 +129,8 @@ class Selector:
         checks = np.zeros(len(roster.ids), dtype=np.uint8)
         checks[indices] = np.maximum(fingerprints[:, 0], 1)
         layouts.refuse_shifted(self.ledger, checks)
+        check_name(self.ledger, self.named, lambda other: layouts.resembles(other, checks))
         return layouts.store(self.ledger, checks)
-
-
-def _warn_if_renamed(ledger: Ledger, roster: Roster) -> None:
-    """Two datasets may well share ids, so a match under another name cannot be more than a warning."""
-    for name in ledger.database.datasets():
-        other = Ledger(ledger.path, name)
-        if other.erased() and other.erased().touches(other.digests(roster.ids, roster.subjects)):
-            warnings.warn(
-                f"Ids or subjects of {ledger.dataset!r} were erased from {name!r}, and are NOT left out here. "
-                f"If this is the same dataset, stop and pass name={name!r} to the DataModule.",
-                stacklevel=2,
-            )
 
 
 def _refuse_shared(validation: Source, fingerprints: NDArray[np.uint8]) -> None:

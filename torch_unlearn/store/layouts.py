@@ -44,16 +44,22 @@ def blank(db: sqlite3.Connection, name: str, checks: Layout, positions: list[int
     db.execute("UPDATE layouts SET checks = ? WHERE id = ?", (checks.tobytes(), name))
 
 
-def refuse_shifted(ledger: Ledger, checks: Layout) -> None:
-    """Refuse a dataset in which the erased positions may now mean other examples."""
-    if not ledger.erased():
-        return
+def _of_requests(ledger: Ledger) -> list[Layout]:
     with ledger.transaction() as db:
         rows = db.execute(
             "SELECT checks FROM layouts WHERE id IN (SELECT layout FROM requests WHERE dataset = ?)", (ledger.dataset,)
         ).fetchall()
-    for (blob,) in rows:
-        before = np.frombuffer(blob, dtype=np.uint8)
+    return [np.frombuffer(blob, dtype=np.uint8) for (blob,) in rows]
+
+
+def resembles(ledger: Ledger, checks: Layout) -> bool:
+    """Whether a dataset starts with the same examples as one that this ledger erased from."""
+    return any(before[: len(checks)].any() and agree(before, checks) for before in _of_requests(ledger))
+
+
+def refuse_shifted(ledger: Ledger, checks: Layout) -> None:
+    """Refuse a dataset in which the erased positions may now mean other examples."""
+    for before in _of_requests(ledger) if ledger.erased() else ():
         if len(before) != len(checks):
             raise shifted(ledger, f"its length went from {len(before):,} to {len(checks):,}")
         if not agree(before, checks):
