@@ -88,7 +88,8 @@ def _contenders(ranker: RidgeRanker | OracleRanker, awake: Tensor, margins: Tens
     known = margins == 0
     count = min(size, len(awake))
     while count:
-        cutoff = ratios.kthvalue(count).values
+        # On a GPU, older versions of torch refuse kthvalue in deterministic mode.
+        cutoff = ratios.topk(count, largest=False, sorted=False).values.max()
         if known[ratios <= cutoff].all():
             break
         # Looking a little past the cutoff saves rounds, as measuring a row can only push it back.
