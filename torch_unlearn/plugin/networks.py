@@ -10,6 +10,17 @@ from torchmetrics.classification import MulticlassAccuracy
 from torch_unlearn.data.encoders import encode
 
 
+class _AveragePool(nn.Module):
+    """AdaptiveAvgPool2d(4) as matrix products. On a GPU, deterministic mode refuses the gradient of torch's own."""
+
+    def forward(self, maps: Tensor) -> Tensor:
+        if maps.shape[2:] == (4, 4):
+            return maps
+        identities = (torch.eye(side, dtype=maps.dtype, device=maps.device) for side in maps.shape[2:])
+        down, across = (nn.functional.adaptive_avg_pool1d(identity, 4) for identity in identities)
+        return down.T @ maps @ across
+
+
 def small_cnn(channels: int) -> nn.Sequential:
     """Three convolutions and a hidden layer, for images of about 32 pixels."""
     layers: list[nn.Module] = []
@@ -17,7 +28,7 @@ def small_cnn(channels: int) -> nn.Sequential:
         layers += [nn.Conv2d(before, after, 3, padding=1, bias=False), nn.MaxPool2d(2, ceil_mode=True)]
         layers += [nn.BatchNorm2d(after), nn.ReLU()]
     hidden = nn.Linear(64 * 4 * 4, 128), nn.ReLU(), nn.Dropout(0.2)
-    network = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(4), nn.Flatten(), *hidden)
+    network = nn.Sequential(*layers, _AveragePool(), nn.Flatten(), *hidden)
     # Pooling on a CPU is ten times as fast in this layout.
     return network.to(memory_format=torch.channels_last)
 
