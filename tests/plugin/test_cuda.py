@@ -27,3 +27,26 @@ def test_the_small_cnn_retrains_to_the_bit_in_deterministic_mode(side):
     trainer.save_checkpoint("run/model.ckpt")
     data.unlearn(data.queried_indices[0])
     assert verify_checkpoint("run/model.ckpt", build)
+
+
+def test_a_probe_and_its_file_equal_a_fresh_fit_after_a_request():
+    _, model, data = h.saved(options=GPU)
+    data.unlearn(data.queried_indices[:2])
+    _, fresh, _ = h.fit_survivors(data, options=GPU)
+    assert h.same(model, fresh)
+    assert h.same(torch.load("run/model.ckpt", "cpu", weights_only=True)["state_dict"], fresh)
+
+
+def test_a_reselected_probe_equals_a_first_fit():
+    _, model, data = h.fit(options=GPU)
+    first = h.copy_state(model)
+    data.reselect()
+    assert h.same(first, model)
+
+
+def test_a_probe_that_is_tested_between_a_request_and_a_save_verifies():
+    trainer, model, data = h.fit(options=GPU | {"enable_checkpointing": False}, test_dataset=h.vectors(12, 1))
+    data.unlearn(data.queried_indices[:2])
+    trainer.test(model, data, verbose=False)
+    trainer.save_checkpoint("run/model.ckpt")
+    assert verify_checkpoint("run/model.ckpt")

@@ -15,7 +15,6 @@ from torch_unlearn.store.catalogue import Entry
 from torch_unlearn.store.erasure import Erasure, unfinished
 from torch_unlearn.store.ledger import Erased
 from torch_unlearn.store.probe_file import shrink_head
-from torch_unlearn.store.record import environment
 from torch_unlearn.store.stale import Changes, Loaded
 
 
@@ -37,6 +36,9 @@ class Forgetting:
     def _check(self, *request: Any) -> Erasure:
         run = self.run
         return Erasure(run.own_catalogue, run.current, run.data.source.roster, run.own_catalogue.sweep(), *request)
+
+    def _finish(self, erasure: Erasure, purge: bool) -> Receipt:
+        return erasure.finish(self._successor, self.changes, purge, {}, self.run.trainer.strategy.root_device)
 
     def unlearn(self, indices: Any, ids: Any, subjects: Any, purge: bool) -> Receipt:
         checked: list[Erasure] = []
@@ -63,13 +65,14 @@ class Forgetting:
                 manifest = run.catalogue.ledger.shrink(before, keep) if run.catalogue else before.keeping(keep)
             if keep is not None and run.probe is not None:
                 self.changes.copies = shrink_head(run.probe.head, manifest.ids)
-                run.update(manifest=manifest, conditions=environment(run.probe.head.device))
+                run.update(manifest=manifest)
+                run.solve_probe()
                 run.trainer._logger_connector.reset_metrics()
                 unblock(run.model)
             elif keep is not None:
                 self.changes.copies = before.copies(keep)
                 self._retrain(manifest=manifest)
-            receipt = run.group.lead(lambda: checked[0].finish(self._successor, self.changes, purge, {}))
+            receipt = run.group.lead(lambda: self._finish(checked[0], purge))
         if keep is None:
             # A readmission may have cleared a model that an earlier request stopped.
             unblock(run.model)
@@ -105,7 +108,7 @@ class Forgetting:
         with ledger.transaction() as db:
             ledger.log(db, "reselect", Erased(), {"core": self.run.current.selected}, None, done=True)
         # The new model may have been all that a pending request was waiting for.
-        self._check().finish(self._successor, self.changes, False, {})
+        self._finish(self._check(), False)
 
     def _retrain(self, **fields: Any) -> None:
         run, before = self.run, self.run.current

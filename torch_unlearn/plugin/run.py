@@ -167,7 +167,18 @@ class Run:
         rows, labels = selection.rows.to(device), manifest.labels.to(device, copy=True)
         classes = self.probe.num_classes or selection.num_classes
         self.probe.head.fit_core(rows, labels, manifest.ids, manifest.sampler, classes)
-        self.update(conditions=environment(device), frozen=frozen_digest(self.probe.state_dict()))
+        self.solve_probe()
+        self.update(frozen=frozen_digest(self.probe.state_dict()))
+
+    def solve_probe(self) -> None:
+        """Solve on the Trainer's device. Between calls Lightning keeps a model on the CPU, which rounds otherwise."""
+        assert self.probe is not None
+        head, home, device = self.probe.head, self.probe.head.device, self.trainer.strategy.root_device
+        if {home.type, device.type} != {"cpu"}:
+            # The state holds the weights, and once solved they move with the head.
+            head.to(device).state_dict()
+            head.to(home)
+        self.update(conditions=environment(device))
 
     @property
     def own_catalogue(self) -> Catalogue:

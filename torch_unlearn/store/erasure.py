@@ -12,6 +12,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Protocol
 
+import torch
+
 from torch_unlearn.core.ids import as_ids, keys
 from torch_unlearn.core.receipt import Capacity, Receipt
 from torch_unlearn.errors import PendingError, UnlearningError
@@ -179,8 +181,18 @@ class Erasure:
         siblings = (other for other in self._entries if other.run == entry.run and self._present(other))
         return entry.run == self.record.run or any(other.kind == "probe" for other in siblings)
 
-    def finish(self, successor: Successor, changes: Changes, purge: bool, opened: dict[Path, Loaded]) -> Receipt:
-        """Deal with every file that is still stale. `opened` holds checkpoints that are already in memory."""
+    def finish(
+        self,
+        successor: Successor,
+        changes: Changes,
+        purge: bool,
+        opened: dict[Path, Loaded],
+        device: torch.device = stale.CPU,
+    ) -> Receipt:
+        """Deal with every file that is still stale. `opened` holds checkpoints that are already in memory.
+
+        The probes of this run are solved on `device`, and those of other runs on the CPU.
+        """
         erased = self.ledger.erased()
         if changes.replaced or changes.deleted:
             self._survey(self.catalogue.sweep())
@@ -188,7 +200,8 @@ class Erasure:
         for entry in sorted(mendable, key=lambda entry: entry.kind != "probe"):
             if entry.kind == "probe":
                 loaded = opened.get(entry.path) or stale.open_checkpoint(entry.path)
-                opened[entry.path] = stale.mend_probe(self.catalogue, entry, loaded, changes)
+                solver = device if entry.run == self.record.run else stale.CPU
+                opened[entry.path] = stale.mend_probe(self.catalogue, entry, loaded, changes, solver)
             else:
                 source = successor(entry) if entry.run == self.record.run else self._sibling(entry)
                 stale.replace(self.catalogue, entry, source, changes)

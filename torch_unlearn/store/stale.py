@@ -19,6 +19,7 @@ Loaded = tuple[dict[str, Any], Record]
 # Gives the up-to-date model that is to take a stale file's place.
 Successor = Callable[[Entry], Loaded]
 
+CPU = torch.device("cpu")
 _TRAINING_STATE = ("callbacks", "optimizer_states", "lr_schedulers")
 
 
@@ -34,18 +35,18 @@ def open_checkpoint(path: Path) -> Loaded:
     return checkpoint, Record.of(checkpoint, path)
 
 
-def mend_probe(catalogue: Catalogue, entry: Entry, loaded: Loaded, changes: Changes) -> Loaded:
+def mend_probe(catalogue: Catalogue, entry: Entry, loaded: Loaded, changes: Changes, device: torch.device) -> Loaded:
     """Rewrite a probe's checkpoint without the erased examples."""
     (checkpoint, record), ledger = loaded, catalogue.ledger
     ledger.remember(record.manifest, catalogue.core(entry).digests)
     manifest = ledger.shrink(record.manifest, ledger.erased().survivors(ledger.core(record.manifest)))
     head = load_head(checkpoint, entry.path)
     changes.copies += shrink_head(head, manifest.ids)
-    checkpoint = checkpoint | {"state_dict": with_head(checkpoint["state_dict"], head.state_dict())}
+    checkpoint = checkpoint | {"state_dict": with_head(checkpoint["state_dict"], head.to(device).state_dict())}
     if "callbacks" in checkpoint:
         # They hold the old model's scores.
         checkpoint["callbacks"] = {}
-    record = dataclasses.replace(record, manifest=manifest, conditions=environment(torch.device("cpu")))
+    record = dataclasses.replace(record, manifest=manifest, conditions=environment(device))
     catalogue.save(entry.path, checkpoint, record, entry.ranked)
     changes.replaced.append(str(entry.path))
     return checkpoint, record
