@@ -3,7 +3,7 @@ import torch
 from torch.utils.data import TensorDataset
 
 from tests import helpers as h
-from torch_unlearn import ImageClassifier, UnlearningDataModule, verify_checkpoint
+from torch_unlearn import ImageClassifier, UnlearningDataModule, UnlearningError, verify_checkpoint
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 GPU = {"accelerator": "cuda", "devices": 1}
@@ -50,3 +50,12 @@ def test_a_probe_that_is_tested_between_a_request_and_a_save_verifies():
     trainer.test(model, data, verbose=False)
     trainer.save_checkpoint("run/model.ckpt")
     assert verify_checkpoint("run/model.ckpt")
+
+
+def test_a_network_is_not_compared_with_a_fit_by_other_kernels():
+    def build():
+        return h.trainer(**GPU, deterministic=True), h.Net(), UnlearningDataModule(h.vectors(), batch_size=8)
+
+    h.saved(h.Net(), options=GPU)
+    with pytest.raises(UnlearningError, match=r"cannot compare.*deterministic was False and is True"):
+        verify_checkpoint("run/model.ckpt", build)

@@ -32,7 +32,20 @@ def conditions(trainer: Trainer, data: "UnlearningDataModule") -> dict[str, Any]
         settings["max_epochs"] = 1000 if trainer.max_steps == -1 else -1
     loading = {"batch_size": data.batch_size, "shuffle": data.shuffle, "drop_last": data.drop_last}
     versions = {"lightning": lightning.__version__, "validates": data.val_dataset is not None}
-    return environment(trainer.strategy.root_device) | versions | settings | loading
+    device = trainer.strategy.root_device
+    return environment(device) | versions | settings | loading | (_gpu_kernels() if device.type == "cuda" else {})
+
+
+def _gpu_kernels() -> dict[str, Any]:
+    """The process-wide switches that decide which kernels a GPU runs."""
+    matmul = torch.backends.cuda.matmul
+    # Where torch has `fp32_precision`, reading `allow_tf32` can raise.
+    tf32 = matmul.fp32_precision == "tf32" if hasattr(matmul, "fp32_precision") else matmul.allow_tf32
+    return {
+        "deterministic": torch.are_deterministic_algorithms_enabled(),
+        "benchmark": torch.backends.cudnn.benchmark,
+        "tf32_matmul": tf32,
+    }
 
 
 def check_schedule(trainer: Trainer, data: "UnlearningDataModule", record: Record) -> None:
