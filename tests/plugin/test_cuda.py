@@ -4,6 +4,7 @@ from torch.utils.data import TensorDataset
 
 from tests import helpers as h
 from torch_unlearn import ImageClassifier, UnlearningDataModule, UnlearningError, verify_checkpoint
+from torch_unlearn.plugin.networks import small_cnn
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 GPU = {"accelerator": "cuda", "devices": 1}
@@ -59,3 +60,7 @@ def test_a_network_is_not_compared_with_a_fit_by_other_kernels():
     h.saved(h.Net(), options=GPU)
     with pytest.raises(UnlearningError, match=r"cannot compare.*deterministic was False and is True"):
         verify_checkpoint("run/model.ckpt", build)
+
+
+def test_a_backbone_may_already_be_on_the_gpu():
+    assert ImageClassifier(3, small_cnn(3).cuda()).head.in_features == 128

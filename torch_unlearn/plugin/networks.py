@@ -48,7 +48,8 @@ class ImageClassifier(LightningModule):
         self.save_hyperparameters(ignore=["backbone"], logger=False)
         self.backbone, self.lr = small_cnn(channels) if backbone is None else backbone, lr
         self.num_classes = num_classes
-        width = encode(self.backbone, torch.zeros(1, channels, 32, 32), torch.device("cpu")).shape[1]
+        blank = torch.zeros(1, channels, 32, 32)
+        width = encode(self.backbone, blank, next(self.backbone.parameters(), blank).device).shape[1]
         self.head = nn.Linear(width, num_classes)
         self.val_acc, self.test_acc = (MulticlassAccuracy(num_classes, average="micro") for _ in range(2))
 
