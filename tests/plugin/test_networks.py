@@ -1,7 +1,10 @@
 import pytest
 import torch
 from torch import nn
+from torch.utils.data import TensorDataset
 
+from tests import helpers as h
+from torch_unlearn import ImageClassifier
 from torch_unlearn.plugin.networks import small_cnn
 
 
@@ -9,3 +12,10 @@ from torch_unlearn.plugin.networks import small_cnn
 def test_the_small_cnn_pools_as_torch_does(sides):
     maps, pool = torch.randn(2, 3, *sides), small_cnn(1)[12]
     torch.testing.assert_close(pool(maps), nn.AdaptiveAvgPool2d(4)(maps))
+
+
+def test_gradients_can_be_clipped_in_mixed_precision():
+    images = TensorDataset(torch.rand(12, 1, 8, 8), torch.arange(12) % 3)
+    options = {"precision": "bf16-mixed", "gradient_clip_val": 1.0}
+    trainer, _, _ = h.fit(ImageClassifier(3, channels=1), images, budget=8, options=options)
+    assert trainer.global_step == 2

@@ -72,7 +72,9 @@ class ImageClassifier(LightningModule):
         return self.forward(batch[0]).softmax(1)
 
     def configure_optimizers(self) -> Any:
-        optimizer = torch.optim.AdamW(self.parameters(), self.lr, weight_decay=0.05, fused=True)
+        # In mixed precision, Lightning refuses to clip the gradients of a fused optimizer.
+        fused = not (self.trainer.gradient_clip_val and self.trainer.precision.endswith("mixed"))
+        optimizer = torch.optim.AdamW(self.parameters(), self.lr, weight_decay=0.05, fused=fused)
         steps = max(int(self.trainer.estimated_stepping_batches), 4)
         schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, self.lr, total_steps=steps)
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
