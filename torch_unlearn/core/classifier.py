@@ -11,7 +11,7 @@ from torch_unlearn.core import fixed, limits, ridge
 from torch_unlearn.core.general_bbq import GeneralBBQ
 from torch_unlearn.core.ids import Id, keys
 from torch_unlearn.core.inputs import make_pool, measure
-from torch_unlearn.core.oracles import Oracle, Predictor
+from torch_unlearn.core.oracles import KernelRidge, Oracle, Predictor
 from torch_unlearn.core.receipt import Capacity, Receipt
 from torch_unlearn.core.samplers import Sampler, describe, query, resolve
 from torch_unlearn.core.stored import STATE_KEYS, StoredCore, pack, unpack
@@ -23,8 +23,11 @@ _SERVING_KEYS = ("weight", "bias", "temperature")
 class CoreSetClassifier(nn.Module):
     """Selects a core from features, fits a regression head to it, and stores nothing else.
 
-    After any deletions its state is bit-identical to a fresh fit on the surviving core. The head is ridge, or the
-    sampler's `oracle` where it has one.
+    After any deletions its state is bit-identical to a fresh fit on the surviving core.
+
+    Args:
+        head: A regression method that predicts from the core, such as `KernelRidge()`. By default the sampler's
+            `oracle` where it has one, else ridge.
 
     Example:
         >>> clf = CoreSetClassifier(GeneralBBQ(budget=0.1), num_classes=10).fit(features, labels)
@@ -32,14 +35,18 @@ class CoreSetClassifier(nn.Module):
         >>> clf(features).argmax(1)
     """
 
-    def __init__(self, sampler: Sampler | None = None, num_classes: int | None = None) -> None:
+    def __init__(
+        self, sampler: Sampler | None = None, num_classes: int | None = None, *, head: Oracle | None = None
+    ) -> None:
         super().__init__()
+        if head is not None and (isinstance(head, type) or not hasattr(head, "fit")):
+            raise UnlearningError(f"{head!r} is not a head. Pass one such as KernelRidge().")
         if num_classes is not None:
             num_classes = int(num_classes) if isinstance(num_classes, np.integer) else num_classes
             limits.check_count(num_classes, "num_classes")
             limits.check_classes(num_classes)
         self.sampler = GeneralBBQ() if sampler is None else sampler
-        self.num_classes = num_classes
+        self.num_classes, self.head = num_classes, head
         self.settings: dict[str, Any] = {}
         self.device = torch.device("cpu")
         self._core: StoredCore | None = None
@@ -52,6 +59,8 @@ class CoreSetClassifier(nn.Module):
         with fixed.full_precision(device):
             pool, num_classes = make_pool(features, labels, ids, self.num_classes, device)
             sampler = resolve(self.sampler, len(pool))
+            if isinstance(self._oracle, KernelRidge):
+                self._oracle.check_size(min(getattr(sampler, "budget", 0), len(pool)))
             chosen = query(sampler, pool)
             ids = [pool.ids[position] for position in chosen.tolist()]
             return self.fit_core(pool.take(chosen), pool.labels[chosen], ids, describe(sampler), num_classes)
@@ -128,7 +137,7 @@ class CoreSetClassifier(nn.Module):
 
     @property
     def _oracle(self) -> Oracle | None:
-        return getattr(self.sampler, "oracle", None)
+        return getattr(self.sampler, "oracle", None) if self.head is None else self.head
 
     def _fit_oracle(self, rows: Tensor, labels: Tensor) -> Callable[[Tensor], Tensor]:
         assert self._oracle is not None
@@ -198,7 +207,7 @@ class CoreSetClassifier(nn.Module):
         if (serving or settings) and settings.get("oracle") != (self._oracle and describe(self._oracle)):
             raise UnlearningError(
                 f"The state was fitted with {settings.get('oracle') or 'ridge'}, which is another kind of head. "
-                "Build the classifier with a sampler that has the same oracle."
+                "Build the classifier with the same `head`, or a sampler with the same oracle."
             )
         unexpected.extend(prefix + name for name in state if name not in wanted)
         if absent := [prefix + name for name in wanted if name not in state]:

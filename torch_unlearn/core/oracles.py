@@ -11,6 +11,7 @@ from torch_unlearn.core.limits import check_limit
 from torch_unlearn.errors import UnlearningError
 
 MAX_KERNEL_CORE = 20_000
+_WELL_CONDITIONED = 2**16
 
 
 class Predictor(Protocol):
@@ -35,6 +36,7 @@ class KernelRidge:
     """Ridge regression with the kernel exp(−‖x − z‖² / (bandwidth · v)), v being the variance of the fitted rows.
 
     The penalty makes it uniformly stable (Bousquet and Elisseeff, 2002). A fit takes time cubic in the core's size.
+    A class's target is 1 / √(classes · its share), so that a class that has lost examples does not sink.
     """
 
     penalty: float = 0.1
@@ -44,31 +46,53 @@ class KernelRidge:
         if not (0 < self.penalty < math.inf and 0 < self.bandwidth < math.inf):
             raise UnlearningError(f"The penalty and the bandwidth must be positive numbers, but got {self}.")
 
+    def check_size(self, count: int) -> None:
+        check_limit(count, MAX_KERNEL_CORE, "core examples for KernelRidge", "Lower the budget.")
+
     def fit(self, features: Tensor, labels: Tensor, num_classes: int) -> Predictor:
-        check_limit(len(features), MAX_KERNEL_CORE, "core examples for KernelRidge", "Lower the budget.")
-        scale = self.bandwidth * float(features.var(0, correction=0).sum()) or 1.0
-        kernel = _kernel(features, features, scale)
-        kernel.diagonal().add_(self.penalty)
-        factor = torch.linalg.cholesky(kernel)
-        targets = torch.nn.functional.one_hot(labels, num_classes).double()
-        return _KernelFit(features, scale, factor, torch.cholesky_solve(targets, factor))
+        self.check_size(len(features))
+        # The kernel matrix has no eigenvalue above the number of rows, which bounds the condition number.
+        precision = torch.float32 if len(features) < _WELL_CONDITIONED * self.penalty else torch.float64
+        kernel = _Kernel(features, self.bandwidth, precision)
+        matrix = kernel(features)
+        matrix.diagonal().add_(self.penalty)
+        # The transpose has LAPACK's layout, so it is factored where it stands.
+        factor = matrix.T
+        torch.linalg.cholesky(factor, out=factor)
+        targets = torch.nn.functional.one_hot(labels, num_classes).to(precision)
+        targets *= (num_classes * targets.mean(0)).rsqrt()
+        half = torch.linalg.solve_triangular(factor, targets, upper=False)
+        return _KernelFit(kernel, factor, torch.linalg.solve_triangular(matrix, half, upper=True))
 
 
-def _kernel(left: Tensor, right: Tensor, scale: float) -> Tensor:
-    return torch.cdist(left, right).square_().div_(-scale).exp_()
+class _Kernel:
+    """Gives the (n, fitted rows) similarities of any rows to the fitted ones."""
+
+    def __init__(self, features: Tensor, bandwidth: float, precision: torch.dtype) -> None:
+        self.mean, self.precision = features.mean(0), precision
+        self.unit = math.sqrt(bandwidth * float((features - self.mean).square_().mean(0).sum())) or 1.0
+        self.points = self._points(features)
+        self.squares = self.points.square().sum(1)
+
+    def _points(self, features: Tensor) -> Tensor:
+        # A row that is this far out resembles none, and the clamp keeps its square finite.
+        return (features - self.mean).div_(self.unit).clamp_(-1e12, 1e12).to(self.precision)
+
+    def __call__(self, features: Tensor) -> Tensor:
+        points = self._points(features)
+        exponents = torch.addmm(self.squares, points, self.points.T, beta=-1, alpha=2)
+        return exponents.sub_(points.square().sum(1, keepdim=True)).clamp_max_(0).exp_()
 
 
 @dataclass(frozen=True)
 class _KernelFit:
-    features: Tensor
-    scale: float
+    kernel: _Kernel
     factor: Tensor
     coefficients: Tensor
 
     def scores(self, features: Tensor) -> Tensor:
-        return _kernel(features, self.features, self.scale) @ self.coefficients
+        return (self.kernel(features) @ self.coefficients).double()
 
     def widths(self, features: Tensor) -> Tensor:
-        kernel = _kernel(self.features, features, self.scale)
-        explained = torch.linalg.solve_triangular(self.factor, kernel, upper=False).square_().sum(0)
-        return (1 - explained).clamp_min_(1e-12).sqrt_()
+        explained = torch.linalg.solve_triangular(self.factor, self.kernel(features).T, upper=False).square_().sum(0)
+        return (1 - explained.double()).clamp_min_(1e-12).sqrt_()
