@@ -19,3 +19,16 @@ def test_gradients_can_be_clipped_in_mixed_precision():
     options = {"precision": "bf16-mixed", "gradient_clip_val": 1.0}
     trainer, _, _ = h.fit(ImageClassifier(3, channels=1), images, budget=8, options=options)
     assert trainer.global_step == 2
+
+
+def test_law_2_holds_with_flips_and_shifts():
+    def model(**options):
+        torch.manual_seed(0)
+        return ImageClassifier(3, channels=1, **options)
+
+    images = TensorDataset(torch.rand(30, 1, 8, 8), torch.arange(30) % 3)
+    _, retrained, data = h.fit(model(flip=True, shift=2), images, budget=16)
+    data.unlearn(data.queried_indices[0])
+    assert h.same(retrained, h.fit_survivors(data, model(flip=True, shift=2), budget=16)[1])
+    for options in ({"flip": True}, {"shift": 2}, {"flip": True, "shift": 2, "weight_decay": 0.5}):
+        assert not h.same(retrained, h.fit_survivors(data, model(**options), budget=16)[1])

@@ -7,6 +7,7 @@ from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torchmetrics.classification import MulticlassAccuracy
 
+from torch_unlearn.core.limits import check_count
 from torch_unlearn.data.encoders import encode
 
 
@@ -39,15 +40,26 @@ class ImageClassifier(LightningModule):
     Args:
         backbone: Turns images into features, such as a `PretrainedEncoder` to fine-tune. By default a small CNN.
         channels: The images' channels.
+        weight_decay: AdamW's. A core is small and hard, and wants more of it than a whole dataset does.
+        flip: Mirror half of the training images, at random.
+        shift: Move each training batch by up to this many pixels, at random.
     """
 
     def __init__(
-        self, num_classes: int = 10, backbone: nn.Module | None = None, channels: int = 3, lr: float = 3e-3
+        self,
+        num_classes: int = 10,
+        backbone: nn.Module | None = None,
+        channels: int = 3,
+        lr: float = 3e-3,
+        weight_decay: float = 0.05,
+        flip: bool = False,
+        shift: int = 0,
     ) -> None:
         super().__init__()
+        check_count(shift, "shift", least=0)
         self.save_hyperparameters(ignore=["backbone"], logger=False)
         self.backbone, self.lr = small_cnn(channels) if backbone is None else backbone, lr
-        self.num_classes = num_classes
+        self.num_classes, self.weight_decay, self.flip, self.shift = num_classes, weight_decay, flip, shift
         blank = torch.zeros(1, channels, 32, 32)
         width = encode(self.backbone, blank, next(self.backbone.parameters(), blank).device).shape[1]
         self.head = nn.Linear(width, num_classes)
@@ -57,8 +69,20 @@ class ImageClassifier(LightningModule):
         scores: Tensor = self.head(self.backbone(images.contiguous(memory_format=torch.channels_last)))
         return scores
 
+    def _augment(self, images: Tensor) -> Tensor:
+        """On whole batches, which costs far less than a transform of each example."""
+        if self.flip:
+            mirrored = torch.rand(len(images), 1, 1, 1).to(images.device) < 0.5
+            images = torch.where(mirrored, images.flip(3), images)
+        if self.shift:
+            top, left = torch.randint(2 * self.shift + 1, (2,)).tolist()
+            height, width = images.shape[2:]
+            padded = nn.functional.pad(images, (self.shift,) * 4, mode="replicate")
+            images = padded[:, :, top : top + height, left : left + width]
+        return images
+
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
-        return nn.functional.cross_entropy(self(batch[0]), batch[1])
+        return nn.functional.cross_entropy(self(self._augment(batch[0])), batch[1])
 
     def validation_step(self, batch: Any, batch_idx: int) -> None:
         self.val_acc.update(self(batch[0]), batch[1])
@@ -74,7 +98,7 @@ class ImageClassifier(LightningModule):
     def configure_optimizers(self) -> Any:
         # In mixed precision, Lightning refuses to clip the gradients of a fused optimizer.
         fused = not (self.trainer.gradient_clip_val and self.trainer.precision.endswith("mixed"))
-        optimizer = torch.optim.AdamW(self.parameters(), self.lr, weight_decay=0.05, fused=fused)
+        optimizer = torch.optim.AdamW(self.parameters(), self.lr, weight_decay=self.weight_decay, fused=fused)
         steps = max(int(self.trainer.estimated_stepping_batches), 4)
         schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, self.lr, total_steps=steps)
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
