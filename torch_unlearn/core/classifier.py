@@ -11,6 +11,7 @@ from torch_unlearn.core import fixed, limits, ridge
 from torch_unlearn.core.general_bbq import GeneralBBQ
 from torch_unlearn.core.ids import Id, keys
 from torch_unlearn.core.inputs import make_pool, measure
+from torch_unlearn.core.linear import Linear
 from torch_unlearn.core.oracles import KernelRidge, Oracle, Predictor
 from torch_unlearn.core.receipt import Capacity, Receipt
 from torch_unlearn.core.samplers import Sampler, describe, query, resolve
@@ -91,8 +92,9 @@ class CoreSetClassifier(nn.Module):
     def unlearn(self, ids: Any) -> Receipt:
         """Erase examples by id. One outside the core costs a look-up; the head is solved again at its next use."""
         core = self.core
-        if type(ids) is int and ids >= 0 and core.lookalikes.numeric and ids not in core.slots:
-            return Receipt(False, [], [ids], [ids], [], Capacity(len(core.slots), self.settings.get("budget")))
+        lone = ids[0] if type(ids) is list and len(ids) == 1 else ids
+        if type(lone) is int and lone >= 0 and core.lookalikes.numeric and lone not in core.slots:
+            return Receipt(False, [], [lone], [lone], [], Capacity(len(core.slots), self.settings.get("budget")))
         removed, unused = core.sort_out(ids)
         copies = self.remove(keys(removed)) if removed else []
         capacity = Capacity(len(core.slots), self.settings.get("budget"))
@@ -106,10 +108,9 @@ class CoreSetClassifier(nn.Module):
 
     def forward(self, features: Any) -> Tensor:
         """(n, classes) scores. A class with no example in the core scores −10,000."""
-        if self._oracle is not None:
-            return self._oracle_scores(features)
-        weight, bias = self._cache.get("weights") or self._weights()
-        return ridge.score(*measure(features, weight.shape[1] - 1, self.device), weight, bias)
+        if "linear" in self._cache or self._oracle is None:
+            return self._linear()(features)
+        return self._oracle_scores(features)
 
     def predict_proba(self, features: Any) -> Tensor:
         """Probabilities, with a temperature fitted to held-out scores of the surviving core."""
@@ -123,7 +124,7 @@ class CoreSetClassifier(nn.Module):
                 "Serve the whole state_dict(), or use the ridge head."
             )
         temperature = torch.tensor(self._derived("temperature", self._temperature), dtype=torch.float64)
-        return dict(zip(_SERVING_KEYS, (*map(torch.clone, self._weights()), temperature), strict=True))
+        return dict(zip(_SERVING_KEYS, (*self._weights(), temperature), strict=True))
 
     def _derived(self, name: str, compute: Callable[[], Any]) -> Any:
         if name not in self._cache:
@@ -131,9 +132,13 @@ class CoreSetClassifier(nn.Module):
                 self._cache[name] = compute()
         return self._cache[name]
 
+    def _linear(self) -> Linear:
+        linear: Linear = self._derived("linear", lambda: Linear(*ridge.head_weights(self.core.statistics)))
+        return linear
+
     def _weights(self) -> tuple[Tensor, Tensor]:
-        weights: tuple[Tensor, Tensor] = self._derived("weights", lambda: ridge.head_weights(self.core.statistics))
-        return weights
+        """Copies of the ridge head's weight and bias."""
+        return self._linear().weight.clone(), self._linear().bias.clone()
 
     @property
     def _oracle(self) -> Oracle | None:
@@ -173,8 +178,8 @@ class CoreSetClassifier(nn.Module):
             self._cache.pop("predictor", None)
             # Lightning moves a model in inference mode, and a tensor made there cannot be downdated in place.
             with torch.inference_mode(False):
-                if "weights" in self._cache:
-                    self._cache["weights"] = tuple(tensor.to(device) for tensor in self._cache["weights"])
+                if "linear" in self._cache:
+                    self._cache["linear"] = Linear(*(tensor.to(device) for tensor in self._weights()))
                 if self._core is not None:
                     self._core.to(device)
         return self
@@ -185,7 +190,7 @@ class CoreSetClassifier(nn.Module):
         else:
             state = self._core.state() | {"settings": pack(self.settings)}
             if self._oracle is None:
-                state["weight"], state["bias"] = (tensor.clone() for tensor in self._weights())
+                state["weight"], state["bias"] = self._weights()
         destination.update({prefix + name: tensor for name, tensor in state.items()})
 
     def _load_from_state_dict(
@@ -221,7 +226,7 @@ class CoreSetClassifier(nn.Module):
             self.settings = settings
             self._cache = {"temperature": float(state["temperature"])} if serving else {}
             if "weight" in state:
-                self._cache["weights"] = tuple(state[name].to(self.device, copy=True) for name in ("weight", "bias"))
+                self._cache["linear"] = Linear(*(state[name].to(self.device, copy=True) for name in ("weight", "bias")))
 
 
 class _Widened:

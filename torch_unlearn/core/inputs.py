@@ -13,7 +13,7 @@ from torch_unlearn.core.ids import Id, dataset_ids, id_order
 from torch_unlearn.core.pool import Pool, as_tensor, check_finite, quantize_all
 from torch_unlearn.errors import UnlearningError
 
-_SHORTEST, _LONGEST = 2.0**-OCTAVES, 2.0**OCTAVES
+SHORTEST, LONGEST = 2.0**-OCTAVES, 2.0**OCTAVES
 
 
 def make_pool(features: Any, labels: Any, ids: Any, num_classes: int | None, device: torch.device) -> tuple[Pool, int]:
@@ -81,15 +81,14 @@ def measure(features: Any, width: int, device: torch.device) -> tuple[Tensor, Te
     if features.shape[-1:] != (width,):
         raise UnlearningError(f"Expected {width} features an example, as at training, but got {tuple(features.shape)}.")
     length = torch.linalg.vector_norm(features, 2, -1, True)
-    count = length.numel()
-    if count == 0:
+    if not length.numel():
         return features, length
-    least, most = (length.item(),) * 2 if count == 1 else (bound.item() for bound in length.aminmax())
-    if least >= _SHORTEST and most <= _LONGEST:
+    least, most = (bound.item() for bound in length.aminmax())
+    if least >= SHORTEST and most <= LONGEST:
         return features, length
     if not features.isfinite().all():
         raise UnlearningError("The features hold NaN or infinity, so they have no prediction. Repair those examples.")
     true = torch.linalg.vector_norm(features, 2, -1, True, dtype=torch.float64)
     true = true.masked_fill(true == 0, 1)
-    clipped = true.clamp(_SHORTEST, _LONGEST)
+    clipped = true.clamp(SHORTEST, LONGEST)
     return (features * (clipped / true)).float(), clipped.float()

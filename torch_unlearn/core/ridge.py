@@ -141,7 +141,7 @@ def balance(solution: Solution) -> tuple[Tensor, Tensor]:
 
 
 def head_weights(statistics: Statistics) -> tuple[Tensor, Tensor]:
-    """The float32 `weight` and `bias` that `score` takes. An empty core scores every class alike."""
+    """The float32 `weight` and `bias` that `Linear` takes. An empty core scores every class alike."""
     classes, columns = statistics.sums.shape
     weight = statistics.sums.new_zeros(classes, columns - 1, dtype=torch.float32)
     if not statistics.gram[-1, -1]:
@@ -153,11 +153,6 @@ def head_weights(statistics: Statistics) -> tuple[Tensor, Tensor]:
     weight[:, -1].mul_(PER_OCTAVE / ONE)
     bias = (offset - solution.mean @ mixed).float()
     return weight, weight.new_full((classes,), ABSENT).index_copy_(0, solution.present, bias)
-
-
-def score(features: Tensor, length: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    """[x / ‖x‖, log₂ ‖x‖] @ weightᵀ + bias, for positive lengths ‖x‖."""
-    return torch.nn.functional.linear(torch.cat((features / length, length.log2()), -1), weight, bias)
 
 
 def leave_one_out(statistics: Statistics, rows: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
