@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from torch_unlearn.plugin.networks import ImageClassifier as ImageClassifier
     from torch_unlearn.plugin.probe import LinearProbe as LinearProbe
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Names load on first use, so that the classifier does not wait for Lightning, nor `--help` for torch.
 _MODULES = {

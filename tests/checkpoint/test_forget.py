@@ -79,6 +79,14 @@ def test_a_network_restarts_from_the_weights_in_the_checkpoint():
         verify_checkpoint(CKPT, lambda: build(max_epochs=3))
 
 
+def test_a_network_of_another_release_is_verified_if_its_bits_agree(monkeypatch):
+    h.saved(h.Net())
+    monkeypatch.setattr("torch_unlearn.store.record.__version__", "99")
+    assert verify_checkpoint(CKPT, build)
+    with pytest.raises(UnlearningError, match=r"cannot compare.*and is 99"):
+        verify_checkpoint(alter(CKPT, "layers.0.weight"), build)
+
+
 def test_build_may_return_the_trained_objects_but_not_another_architecture():
     built = h.saved(h.Net())
     core, other = built[2].queried_indices, build()

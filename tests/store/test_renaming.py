@@ -18,7 +18,7 @@ def copied():
 
 
 def test_law_4_a_copied_folder_is_refused_until_it_is_named(copied):
-    with pytest.raises(UnlearningError, match="name='photos' .* name='photos_new'"):
+    with pytest.raises(UnlearningError, match=r"name='photos' .* name='photos_new'"):
         h.fit(dataset=copied)
     core = h.fit(dataset=copied, name="photos")[2].queried_ids
     assert len(core) == 23 and "cat/0.png" not in core

@@ -65,6 +65,8 @@ def _verify_probe(opened: Opened) -> bool:
         fresh = (
             CoreSetClassifier().fit_core(rows, labels, manifest.ids, manifest.sampler, len(head["sums"])).state_dict()
         )
+    except torch.OutOfMemoryError:
+        raise
     except (KeyError, ValueError, IndexError, RuntimeError):
         return False
 
@@ -86,7 +88,9 @@ def _verify_network(opened: Opened, built: tuple[Any, Any, Any]) -> bool:
 
     run = revive(opened, built, None)
     trainer, data, step = run.trainer, run.data, opened.checkpoint["global_step"]
-    _expect(opened, repeat.conditions(trainer, data))
+    conditions = repeat.conditions(trainer, data)
+    # Most releases leave the bits alone, so another one is worth the refit.
+    _expect(opened, {name: now for name, now in conditions.items() if name != "torch_unlearn"})
     run.check_can_retrain(data.source, opened.record.manifest)
     refits: set[str] = set()
 
@@ -102,6 +106,7 @@ def _verify_network(opened: Opened, built: tuple[Any, Any, Any]) -> bool:
         data.custody.observer = None
     if state_digest(opened.checkpoint["state_dict"]) in refits:
         return True
+    _expect(opened, conditions)
     if changed := repeat.changed_hyperparameters(run.model, opened.checkpoint):
         raise CannotCompare(opened, f"{'; '.join(changed)}. Build the model as the run did.")
     if not refits and step < trainer.global_step:

@@ -22,7 +22,7 @@ DIGEST = 16
 
 
 def split(blob: bytes) -> list[bytes]:
-    digests: list[bytes] = np.frombuffer(blob, dtype=f"V{DIGEST}").tolist()
+    digests: list[bytes] = np.frombuffer(blob, dtype=f"V{DIGEST}").tolist() if blob else []
     return digests
 
 
