@@ -18,13 +18,12 @@ from sklearn.base import clone
 from sklearn.linear_model import RidgeClassifier
 from threadpoolctl import threadpool_limits
 from torch import nn
-from torch.nn.functional import normalize
 from torch.utils.data import TensorDataset
 
 from recipes.benchmarks import plot
-from recipes.benchmarks.accuracy import best_logistic
+from recipes.benchmarks.accuracy import KERNEL, best_logistic, core_accuracy
 from recipes.benchmarks.rivals import LinearSISA, RankOneDowndate, best_penalty
-from recipes.benchmarks.shared import Split, duration, header, percent, quiet_trainer, row, seconds
+from recipes.benchmarks.shared import Split, duration, header, percent, quiet_trainer, row, seconds, unit_length
 from torch_unlearn import (
     CoreSetClassifier,
     GeneralBBQ,
@@ -72,16 +71,15 @@ def _requests(erase: Callable[[list[int]], Any], ids: Iterator[int], singles: in
     return times[:-batches], times[-batches:]
 
 
-def _ours(name: str, sampler: Any, split: Split) -> Result:
+def _ours(name: str, sampler: Any, split: Split, head: Any = None) -> Result:
     features, labels, test, truth = split
-    model, probe = CoreSetClassifier(sampler), test[:1]
+    model, probe = CoreSetClassifier(sampler, head=head), test[:1]
     time.sleep(0.3)
     fit = median(seconds(lambda: model.fit(features, labels)(probe)) for _ in range(5))
     facts = name, percent(model(test).argmax(1), truth), files.serialize(model.state_dict()).tell(), fit
     ids = _stream(len(labels), model.queried_ids)
-    return Result(
-        *facts, *_requests(lambda request: (model.unlearn(request), model(probe)), ids, 4000, 20, len(labels))
-    )
+    counts = (4000, 20) if head is None else (100, 3)
+    return Result(*facts, *_requests(lambda r: (model.unlearn(r), model(probe)), ids, *counts, len(labels)))
 
 
 def _refitted(name: str, model: Any, split: Split, repeats: int) -> Result:
@@ -170,27 +168,33 @@ def _bulk(split: Split, folder: Path) -> None:
     print(f"\n--help takes {duration(seconds(lambda: subprocess.run([*COMMAND, '--help'], capture_output=True)))}.")
 
 
-def _ratios(split: Split, unit: Split, penalty: float) -> None:
+def _ratios(split: Split, unit: Split, penalty: float, to_match: float) -> None:
     """The machine's speed drifts, so each ratio comes from rounds in which the two sides take turns."""
-    rounds = []
+    budgets, rounds = (n / 100 for n in range(5, 11)), []
+    level = next(
+        (b for b in budgets if mean(core_accuracy(split, GeneralBBQ(b, s)) for s in range(3)) >= to_match), 0.1
+    )
     for _ in range(5):
-        ten, five = (_ours("", GeneralBBQ(budget), split) for budget in (0.1, 0.05))
+        ten, five, equal = (_ours("", GeneralBBQ(budget), split) for budget in (0.1, 0.05, level))
         downdate = mean(_rival("", RankOneDowndate(penalty), unit, 2000).singles)
         refit = _refitted("", RidgeClassifier(penalty), unit, 5).fit
-        rounds.append((refit / mean(ten.singles), ten.fit / refit, downdate / mean(five.singles)))
+        speedups = (downdate / mean(ours.singles) for ours in (five, equal))
+        rounds.append((refit / mean(ten.singles), ten.fit / refit, *speedups))
     header("ratio", "median of 5 rounds", "least", "most")
     names = ("refit / request, 10% core", "select and fit / refit", "downdate / request, 5% core")
+    names += (f"downdate / request, {level:.0%} core, the smallest that is as accurate",)
     for name, values in zip(names, zip(*rounds, strict=True), strict=True):
         row(name, median(values), min(values), max(values))
     print(f"\nThe state is {ten.stored / split[0].nbytes:.1%} of the float32 features.")
 
 
 def run(split: Split, picture: Path) -> None:
-    unit = (normalize(split[0]), split[1], normalize(split[2]), split[3])
+    unit = unit_length(split)
     penalty, logistic = best_penalty(*unit), best_logistic(split)[1]
     header("method", "accuracy", "stored", "fit", "1 id, mean", "1 id, worst", "100 ids, mean", "100 ids, worst")
     samplers = {"GeneralBBQ 10%": GeneralBBQ(0.1), "GeneralBBQ 5%": GeneralBBQ(0.05), "Uniform 10%": Uniform(0.1)}
     ours = [_ours(name, sampler, split).show() for name, sampler in samplers.items()]
+    ours += [_ours(f"GeneralBBQ {b:.0%}, kernel head", GeneralBBQ(b), unit, KERNEL).show() for b in (0.05, 0.15)]
     rivals = [
         _rival("rank-one downdate", RankOneDowndate(penalty), unit, 2000).show(),
         _rival("SISA, 16 ridge shards", LinearSISA(best_penalty(*unit, shards=16)), unit, 20).show(),
@@ -209,6 +213,6 @@ def run(split: Split, picture: Path) -> None:
 
         _rival("rank-one downdate, A⁻¹ saved durably", downdate, unit, 100, save).show()
         _bulk(split, folder)
-    _ratios(split, unit, penalty)
+    _ratios(split, unit, penalty, rivals[0].accuracy)
     points = [(r.name, mean(r.singles), r.accuracy, r.stored, r in ours) for r in ours + rivals]
     plot.accuracy_against_cost(points, picture)

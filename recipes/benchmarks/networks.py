@@ -1,7 +1,7 @@
 """A small CNN on a core, against all rows, a uniform sample and SISA (Bourtoule et al., 2021)."""
 
 import tempfile
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from statistics import mean
 from typing import Any
 
@@ -21,10 +21,22 @@ from torch_unlearn import (
 )
 from torch_unlearn.store import files
 
-EPOCHS, BATCH = 6, 64
-# (share of the data, epochs) of cores, and (shards, slices) of SISA.
-CORES = ((0.15, EPOCHS), (0.25, EPOCHS), (0.25, 11))
-SISA = ((2, 5), (3, 5), (5, 5), (5, 1))
+EPOCHS, LONG, BATCH = 6, 11, 64
+SHARDS, SLICES = (2, 3, 5), 5
+Recipe = dict[str, Any]
+# Arguments of ImageClassifier. They were chosen on a held-out part of the training set, for each kind of run.
+DECAY = {"lr": 5e-3, "weight_decay": 0.5}
+PHOTOS = {"lr": 5e-3, "weight_decay": 0.3, "flip": True, "shift": 2}
+RECIPES: dict[str, dict[Any, Any]] = {
+    "Fashion-MNIST": {"all rows": {}, "shards": [{}, DECAY], EPOCHS: DECAY, LONG: DECAY | {"flip": True}},
+    "CIFAR-10": {
+        "all rows": {"lr": 5e-3, "weight_decay": 0.15, "flip": True},
+        "shards": [DECAY | {"flip": True}],
+        EPOCHS: DECAY | {"flip": True},
+        LONG: PHOTOS,
+    },
+}
+CORES = ((Uniform, 0.25, LONG), (GeneralBBQ, 0.15, EPOCHS), (GeneralBBQ, 0.25, EPOCHS), (GeneralBBQ, 0.25, LONG))
 
 
 @dataclass
@@ -36,9 +48,9 @@ class Outcome:
     stored: int
 
 
-def _model(split: Split, seed: int) -> ImageClassifier:
+def _model(split: Split, seed: int, recipe: Recipe) -> ImageClassifier:
     torch.manual_seed(seed)
-    return ImageClassifier(int(split[1].max()) + 1, channels=split[0].shape[1])
+    return ImageClassifier(int(split[1].max()) + 1, channels=split[0].shape[1], **recipe)
 
 
 def _probabilities(model: nn.Module, split: Split) -> Tensor:
@@ -58,27 +70,29 @@ def _size(model: nn.Module) -> int:
     return files.serialize(model.state_dict()).tell()
 
 
-def _all_rows(split: Split, seed: int) -> Outcome:
-    model = _model(split, seed)
+def _all_rows(split: Split, seed: int, recipe: Recipe) -> Outcome:
+    model = _model(split, seed, recipe)
     time = _plain(model, split, range(len(split[1])), EPOCHS)
     return Outcome(
         percent(_probabilities(model, split).argmax(1), split[3]), time, time, time, split[0].nbytes + _size(model)
     )
 
 
-def _fit_core(split: Split, features: Tensor, sampler: Any, epochs: int, folder: str) -> tuple[Any, Any, float]:
+def _fit_core(
+    split: Split, features: Tensor, sampler: Any, epochs: int, recipe: Recipe, folder: str
+) -> tuple[Any, Any, float]:
     # By law 1, selecting from cached features and fitting on that core is the same as fitting on the whole dataset.
     core = CoreSetClassifier(sampler).fit(features, split[1]).queried_ids
-    model = _model(split, sampler.seed)
+    model = _model(split, sampler.seed, recipe)
     data = UnlearningDataModule(Subset(TensorDataset(*split[:2]), core), ids=core, batch_size=BATCH)
     keep_all = SelectiveSampling(Uniform(1.0, sampler.seed), nn.AdaptiveAvgPool2d(2))
     return model, data, seconds(quiet_trainer(folder, max_epochs=epochs, callbacks=[keep_all]).fit, model, data)
 
 
-def _core(split: Split, features: Tensor, sampler: Any, epochs: int) -> Outcome:
+def _core(split: Split, features: Tensor, sampler: Any, epochs: int, recipe: Recipe) -> Outcome:
     """A request costs one training if it falls in the core, and next to nothing otherwise."""
     with tempfile.TemporaryDirectory() as folder:
-        model, data, time = _fit_core(split, features, sampler, epochs, folder)
+        model, data, time = _fit_core(split, features, sampler, epochs, recipe, folder)
     accuracy, share = percent(_probabilities(model, split).argmax(1), split[3]), len(data.queried_ids) / len(features)
     return Outcome(accuracy, time, share * time, time, int(share * split[0].nbytes) + _size(model))
 
@@ -88,25 +102,25 @@ def run_retraining(data: Data) -> None:
     split, features = data.images("Fashion-MNIST"), data.features("Fashion-MNIST", "built-in")[0]
     header("round", "unlearn", "plain Lightning", "ratio")
     with tempfile.TemporaryDirectory() as folder:
-        _, module, _ = _fit_core(split, features, GeneralBBQ(0.25), EPOCHS, folder)
+        _, module, _ = _fit_core(split, features, GeneralBBQ(0.25), EPOCHS, {}, folder)
         for number in range(1, 4):
             ours = seconds(module.unlearn, module.queried_indices[0])
-            plain = _plain(_model(split, 0), split, module.queried_ids, EPOCHS)
+            plain = _plain(_model(split, 0, {}), split, module.queried_ids, EPOCHS)
             row(number, duration(ours), duration(plain), ours / plain)
 
 
-def _sisa(split: Split, shards: int, slices: int) -> Outcome:
+def _sisa(split: Split, shards: int, recipe: Recipe) -> Outcome:
     """Stage i trains on the first i slices. A request repeats the stages from its slice on, in one shard."""
-    epochs = round(2 * EPOCHS / (slices + 1))
+    epochs = round(2 * EPOCHS / (SLICES + 1))
     votes, times = [], []
     for number, shard in enumerate(np.array_split(np.random.default_rng(0).permutation(len(split[1])), shards)):
-        model = _model(split, number)
+        model = _model(split, number, recipe)
         times.append(
-            [_plain(model, split, shard[: len(shard) * (i + 1) // slices].tolist(), epochs) for i in range(slices)]
+            [_plain(model, split, shard[: len(shard) * (i + 1) // SLICES].tolist(), epochs) for i in range(SLICES)]
         )
         votes.append(_probabilities(model, split))
-    requests = [sum(stages[first:]) for stages in times for first in range(slices)]
-    stored = split[0].nbytes + shards * slices * _size(model)
+    requests = [sum(stages[first:]) for stages in times for first in range(SLICES)]
+    stored = split[0].nbytes + shards * SLICES * _size(model)
     return Outcome(percent(sum(votes).argmax(1), split[3]), float(np.sum(times)), mean(requests), max(requests), stored)
 
 
@@ -119,27 +133,39 @@ def _cost_at(accuracy: float, rivals: list[Outcome]) -> float:
     return float(np.exp(np.interp(accuracy, accuracies, costs, left=np.nan)))
 
 
-def run(data: Data, seeds: int) -> None:
-    def show(name: str, outcomes: list[Outcome]) -> Outcome:
-        first = outcomes[0]
-        first.accuracy = mean(outcome.accuracy for outcome in outcomes)
-        times = map(duration, (first.training, first.mean_request, first.worst_request))
-        row(name, first.accuracy, f"{first.stored / 1e6:.0f} MB", *times)
-        return first
+def _show(name: str, outcomes: list[Outcome]) -> Outcome:
+    average = Outcome(*map(mean, zip(*map(astuple, outcomes), strict=True)))
+    times = map(duration, (average.training, average.mean_request, average.worst_request))
+    each = ", ".join(f"{outcome.accuracy:.2f}" for outcome in outcomes)
+    row(name, average.accuracy, each, f"{average.stored / 1e6:.0f} MB", *times)
+    return average
 
+
+def _compare(name: str, split: Split, features: Tensor, seeds: int) -> None:
+    recipes = RECIPES[name]
+    # All rows and the cores take turns, as the machine's speed drifts.
+    rounds = [
+        [
+            _all_rows(split, seed, recipes["all rows"]),
+            *(_core(split, features, kind(share, seed), epochs, recipes[epochs]) for kind, share, epochs in CORES),
+        ]
+        for seed in range(seeds)
+    ]
+    whole, *cores = map(list, zip(*rounds, strict=True))
+    header(name, "accuracy", "by seed", "stored", "training", "request, mean", "request, worst")
+    rivals = [_show(f"all rows, {EPOCHS} epochs", whole)]
+    for shards in SHARDS:
+        best = max((_sisa(split, shards, recipe) for recipe in recipes["shards"]), key=lambda outcome: outcome.accuracy)
+        rivals.append(_show(f"SISA, {shards} shards of {SLICES} slices", [best]))
+    labels = [f"{kind.__name__} {share:.0%}, {epochs} epochs" for kind, share, epochs in CORES]
+    ours = list(map(_show, labels, cores))
+    header(name, "accuracy against all rows", "training over all rows'", "request over SISA's at equal accuracy")
+    for label, core in zip(labels, ours, strict=True):
+        ratios = core.training / rivals[0].training, core.mean_request / _cost_at(core.accuracy, rivals)
+        row(label, core.accuracy - rivals[0].accuracy, *ratios)
+
+
+def run(data: Data, seeds: int) -> None:
     for name in data.roots:
         # The targets are set on Fashion-MNIST, so the other dataset gets one seed.
-        repeats = seeds if name == "Fashion-MNIST" else 1
-        split, features, notes = data.images(name), data.features(name, "built-in")[0], []
-        header(name, "accuracy", "stored", "training", "request, mean", "request, worst")
-        rivals = [show(f"all rows, {EPOCHS} epochs", [_all_rows(split, seed) for seed in range(repeats)])]
-        rivals += [
-            show(f"SISA, {shards} shards of {slices} slices", [_sisa(split, shards, slices)]) for shards, slices in SISA
-        ]
-        for kind, (share, epochs) in [(Uniform, (0.25, EPOCHS)), *((GeneralBBQ, core) for core in CORES)]:
-            label = f"{kind.__name__} {share:.0%}, {epochs} epochs"
-            ours = show(label, [_core(split, features, kind(share, seed), epochs) for seed in range(repeats)])
-            notes.append((label, ours.mean_request / _cost_at(ours.accuracy, rivals)))
-        header(name, "request over SISA's at equal accuracy")
-        for note in notes:
-            row(*note)
+        _compare(name, data.images(name), data.features(name, "built-in")[0], seeds if name == "Fashion-MNIST" else 1)

@@ -10,6 +10,7 @@ import torch
 from lightning.pytorch import Trainer
 from PIL.Image import Image
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from torch_unlearn import PretrainedEncoder, vision_dataset
 from torch_unlearn.data.encoders import BuiltinEncoder, encode, image_tensor
@@ -52,6 +53,10 @@ class Data:
 
     def all_features(self, *encoders: str) -> dict[str, Split]:
         return {f"{name}, {e}": self.features(name, e) for e in encoders or ENCODERS for name in self.roots}
+
+
+def unit_length(split: Split) -> Split:
+    return normalize(split[0]), split[1], normalize(split[2]), split[3]
 
 
 def seconds(work: Callable[..., Any], *arguments: Any) -> float:
