@@ -1,10 +1,12 @@
 import shutil
+from pathlib import Path
 
 import pytest
 from torch.utils.data import TensorDataset
 
 from tests import helpers as h
-from torch_unlearn import ImageFolder, UnlearningError
+from torch_unlearn import ImageFolder, UnlearningError, unlearn_checkpoint
+from torch_unlearn.checkpoint.status import status
 
 
 class Renamed(TensorDataset):
@@ -32,8 +34,9 @@ def test_a_chosen_name_declares_another_dataset(copied):
 def test_law_4_erasures_under_both_names_do_not_hide_each_other():
     shutil.copytree(h.photos("photos"), "photos_new")
     old, new = (h.fit(dataset=ImageFolder(name))[2] for name in ("photos", "photos_new"))
-    old.unlearn(ids="cat/0.png")
-    new.unlearn(ids="dog/0.png")
+    with pytest.warns(UserWarning, match="pending"):
+        old.unlearn(ids="cat/0.png")
+        new.unlearn(ids="dog/0.png")
     with pytest.raises(UnlearningError, match="erased from 'photos'"):
         new.reselect()
 
@@ -48,3 +51,41 @@ def test_law_4_the_same_rows_in_another_class_are_refused(count):
 def test_other_rows_in_another_class_are_another_dataset():
     h.fit()[2].unlearn(7)
     assert 7 in h.fit(dataset=Renamed(*h.blobs(seed=1)), budget=120)[2].queried_ids
+
+
+def two_models(old, new, **options):
+    for path, dataset in (("run/old.ckpt", old), ("run/new.ckpt", new)):
+        data = h.saved(path=path, dataset=dataset, options={"enable_checkpointing": False}, **options)[2]
+    return data
+
+
+def all_done():
+    return all(request["done"] for dataset in status("run") for request in dataset["requests"])
+
+
+@pytest.mark.parametrize("request_", [{"ids": "cat/0.png"}, {"subjects": "ann"}])
+@pytest.mark.parametrize("size", [None, 8])
+def test_law_5_a_model_of_the_same_data_under_another_name_keeps_a_request_pending(request_, size):
+    shutil.copytree(h.photos("photos"), "photos_new")
+    two_models(ImageFolder("photos"), ImageFolder("photos_new", size=size), subjects=["ann", "bo"] * 12)
+    assert not unlearn_checkpoint("run/new.ckpt", dry_run=True, **request_).done
+    (advice,) = unlearn_checkpoint("run/new.ckpt", purge=True, **request_).pending
+    assert "old.ckpt" in advice and "'photos'" in advice
+    assert not unlearn_checkpoint("run/new.ckpt").done and not all_done()
+    assert unlearn_checkpoint("run/old.ckpt", **request_).done
+    assert unlearn_checkpoint("run/new.ckpt").done and all_done()
+
+
+def test_law_5_an_example_that_only_the_other_name_used_is_pending_until_that_file_goes():
+    old = h.saved(path="run/old.ckpt", budget=60, options={"enable_checkpointing": False})[2]
+    new = h.fit(dataset=Renamed(*h.blobs()))[2]
+    with pytest.warns(UserWarning, match="pending"):
+        assert not new.unlearn(min(set(old.queried_ids) - set(new.queried_ids))).done
+    assert not all_done()
+    Path("run/old.ckpt").unlink()
+    assert new.unlearn([]).done and all_done()
+
+
+def test_other_data_with_the_same_ids_holds_no_request_up():
+    data = two_models(h.vectors(), Renamed(*h.blobs(seed=1)), budget=120)
+    assert data.unlearn(7).done and all_done()

@@ -74,6 +74,10 @@ class Database:
         with self.transaction() as db:
             return [name for (name,) in db.execute("SELECT dataset FROM files UNION SELECT dataset FROM requests")]
 
+    def datasets_with_files(self) -> list[str]:
+        with self.transaction() as db:
+            return [name for (name,) in db.execute("SELECT DISTINCT dataset FROM files")]
+
     @contextmanager
     def lock(self) -> Iterator[None]:
         """Held for the whole of a request or a save. A thread may take it again, and death releases it."""

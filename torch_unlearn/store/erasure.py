@@ -21,6 +21,7 @@ from torch_unlearn.store import layouts, stale
 from torch_unlearn.store.catalogue import Catalogue, Entry, mend_command
 from torch_unlearn.store.ledger import Digests, Erased
 from torch_unlearn.store.record import Record
+from torch_unlearn.store.renaming import aliased_files
 from torch_unlearn.store.roster import Roster, parse_request, refuse_mixed_up, refuse_unknown
 from torch_unlearn.store.stale import Changes, Loaded, Successor
 
@@ -69,6 +70,9 @@ class Erasure:
         self._own = self.ledger.core(record.manifest)
         self._survey(entries)
         self._name(roster)
+        self._aliased = list(
+            aliased_files(self.ledger, record.manifest, keys(self.removed + self.unused), [*self.request.subjects])
+        )
         erased = self.ledger.erased()
         self.stale = erased.touches(self._own) or self.entry.touches(self._own)
         self.keep = [True] * len(self._own.ids)
@@ -149,12 +153,16 @@ class Erasure:
             return "its run was given no subjects, so the request must be repeated with the dataset"
         return "" if erased.touches(core) else None
 
+    def _elsewhere(self, erased: Erased) -> list[str]:
+        return [advice for core, advice in self._aliased if erased.touches(core)]
+
     def accept(self) -> None:
         """Record the request. From here on it cannot be lost."""
         if not self.request:
             return
         # A request that touches nothing is done as soon as it is recorded, which saves a second commit.
-        done = not self.stale and not self._affected(self.entry) and all(self._intact.values())
+        touched = self.stale or self._affected(self.entry) or self._elsewhere(self.entry)
+        done = not touched and all(self._intact.values())
         counts = {"removed": len(self.removed), "unused": len(self.unused), "subjects": len(self.request.subjects)}
         counts["unverified"] = (0 if self.verified else len(self.unused)) + len(self.unverified_subjects)
         with self.ledger.transaction() as db:
@@ -173,7 +181,8 @@ class Erasure:
         mended = [entry for entry in affected if self._mendable(entry, *both)]
         stuck = [entry for entry in affected if entry not in mended or self._obstacle(entry, self.entry)]
         changes = Changes(replaced=[str(entry.path) for entry in mended])
-        return self._receipt(self.stale, changes, [], [self._advice(entry, self.entry) for entry in stuck])
+        pending = [self._advice(entry, self.entry) for entry in stuck] + self._elsewhere(self.entry)
+        return self._receipt(self.stale, changes, [], pending)
 
     def _mendable(self, entry: Entry, *erased: Erased) -> bool:
         if not self._comparable(entry) or not any(part.touches(self.catalogue.core(entry).digests) for part in erased):
@@ -216,11 +225,13 @@ class Erasure:
         edited = {entry.path: found for entry in lost if (found := self._stale_stranger(entry.path)) is not None}
 
         def blockers(request: Erased) -> list[str]:
-            return [self._advice(entry, request) for entry in stuck if self._obstacle(entry, request) is not None] + [
+            advice = [self._advice(entry, request) for entry in stuck if self._obstacle(entry, request) is not None]
+            advice += [
                 f"{path} was changed by another program and holds an erased example. Run: {mend_command(path, probe)}"
                 for path, (core, probe) in edited.items()
                 if request.touches(core)
             ]
+            return advice + self._elsewhere(request)
 
         if pending := self.ledger.pending():
             with self.ledger.transaction() as db:

@@ -1,10 +1,15 @@
 """Noticing a dataset that the ledger knows under another name, where its erasures would not apply."""
 
+import contextlib
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
+from torch_unlearn.core.ids import Id, keys
 from torch_unlearn.errors import UnlearningError
-from torch_unlearn.store.ledger import Ledger
+from torch_unlearn.store.catalogue import Catalogue, mend_command
+from torch_unlearn.store.ledger import Digests, Erased, Ledger
+from torch_unlearn.store.record import Manifest
+from torch_unlearn.store.stale import open_checkpoint
 
 
 def check_name(ledger: Ledger, chosen: bool, loses_examples: Callable[[Ledger], bool]) -> None:
@@ -22,8 +27,47 @@ def check_name(ledger: Ledger, chosen: bool, loses_examples: Callable[[Ledger], 
         if not chosen:
             raise UnlearningError(
                 f"{found}, according to {ledger.path}. Nothing was trained. If it is the same dataset, pass "
-                f"name={name!r} to the DataModule; if it is another, pass name={ledger.dataset!r}."
+                f"name={name!r} to the DataModule; if it is another, pass name={ledger.dataset!r}. "
+                "On the command line, that is --data.name."
             )
         warnings.warn(
             f"{found}, and are NOT left out here. If it is the same dataset, stop and pass name={name!r}.", stacklevel=2
         )
+
+
+def aliased_files(
+    ledger: Ledger, manifest: Manifest, ids: list[Id], subjects: list[Id]
+) -> Iterator[tuple[Digests, str]]:
+    """Checkpoints of the same data under another name: each one's core under this name, and what to do about it.
+
+    Only those that hold one of `ids` or `subjects` are opened, unless an earlier request is still pending.
+    """
+    for name in ledger.database.datasets_with_files():
+        if name == ledger.dataset:
+            continue
+        other, waiting = Catalogue(Ledger(ledger.path, name)), bool(ledger.pending())
+        named = Erased(set(other.ledger.digest(ids)), {}, dict.fromkeys(other.ledger.digest(subjects, "subject"), True))
+        for entry in other.entries():
+            if entry.kind == "export" or not (waiting or named.touches(other.core(entry).digests)):
+                continue
+            with contextlib.suppress(UnlearningError):
+                _, record = open_checkpoint(entry.path)
+                if _same_data(manifest, record.manifest):
+                    advice = (
+                        f"{entry.path} holds an erased example, as it was trained on the same data under the name "
+                        f"{name!r}. Send it the same request ({mend_command(entry.path, record.probe)} ...) or delete "
+                        "it and its exports, and then repeat this request."
+                    )
+                    yield ledger.digests(record.manifest.ids, record.manifest.subjects), advice
+
+
+def _same_data(first: Manifest, second: Manifest) -> bool:
+    """Whether most ids that are in both cores have the same content, or the same named owner, in both."""
+    places = {k: place for place, k in enumerate(keys(second.ids))}
+    pairs = [(place, places[k]) for place, k in enumerate(keys(first.ids)) if k in places]
+    here, there = [place for place, _ in pairs], [place for _, place in pairs]
+    equal = int((first.fingerprints[here] == second.fingerprints[there]).all(1).sum())
+    if first.subjects and second.subjects:
+        owners, others = keys(first.subjects), keys(second.subjects)
+        equal = max(equal, sum(isinstance(owners[a], str) and owners[a] == others[b] for a, b in pairs))
+    return 2 * equal > len(pairs)
