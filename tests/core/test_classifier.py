@@ -145,7 +145,7 @@ def test_a_saved_state_loads_as_weights_only_and_goes_on_forgetting(sampler):
 )
 def test_a_state_of_another_head_is_refused(saved, built):
     state = make_case().fit(GeneralBBQ(oracle=saved)).state_dict()
-    with pytest.raises(UnlearningError, match="another kind of head"):
+    with pytest.raises(UnlearningError, match="head differs"):
         CoreSetClassifier(GeneralBBQ(oracle=built)).load_state_dict(state)
 
 

@@ -211,7 +211,7 @@ class CoreSetClassifier(nn.Module):
         settings = unpack(state["settings"]) if "settings" in state else {}
         if (serving or settings) and settings.get("oracle") != (self._oracle and describe(self._oracle)):
             raise UnlearningError(
-                f"The state was fitted with {settings.get('oracle') or 'ridge'}, which is another kind of head. "
+                f"The state was fitted with {settings.get('oracle') or 'ridge'}, and this classifier's head differs. "
                 "Build the classifier with the same `head`, or a sampler with the same oracle."
             )
         unexpected.extend(prefix + name for name in state if name not in wanted)

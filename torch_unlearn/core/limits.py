@@ -1,5 +1,8 @@
 """The sizes past which a job is refused before any work is done."""
 
+import math
+from numbers import Real
+
 from torch_unlearn.errors import UnlearningError
 
 MAX_EXAMPLES = 50_000_000
@@ -28,6 +31,12 @@ def check_features(count: int) -> None:
 
 def check_classes(count: int) -> None:
     check_limit(count, MAX_CLASSES, "classes", "Number the classes from 0 without gaps, or merge some.")
+
+
+def check_positive(value: object, what: str, or_zero: bool = False) -> None:
+    number = float(value) if isinstance(value, Real) and not isinstance(value, bool) else math.nan
+    if not (0 < number < math.inf or (or_zero and number == 0)):
+        raise UnlearningError(f"{what} must be a positive number{' or 0' * or_zero}, but it is {value!r}.")
 
 
 def check_count(value: object, what: str, least: int = 1) -> None:

@@ -7,8 +7,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from torch_unlearn.core.limits import check_limit
-from torch_unlearn.errors import UnlearningError
+from torch_unlearn.core.limits import check_limit, check_positive
 
 MAX_KERNEL_CORE = 20_000
 _WELL_CONDITIONED = 2**16
@@ -43,8 +42,8 @@ class KernelRidge:
     bandwidth: float = 0.5
 
     def __post_init__(self) -> None:
-        if not (0 < self.penalty < math.inf and 0 < self.bandwidth < math.inf):
-            raise UnlearningError(f"The penalty and the bandwidth must be positive numbers, but got {self}.")
+        check_positive(self.penalty, "The penalty")
+        check_positive(self.bandwidth, "The bandwidth")
 
     def check_size(self, count: int) -> None:
         check_limit(count, MAX_KERNEL_CORE, "core examples for KernelRidge", "Lower the budget.")

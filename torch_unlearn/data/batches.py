@@ -15,6 +15,7 @@ from torch_unlearn.data.classes import Numbering
 from torch_unlearn.data.encoders import Encoder, image_tensor, prepare
 from torch_unlearn.data.rows import Rows, places
 from torch_unlearn.data.seeding import Dice
+from torch_unlearn.errors import UnlearningError
 
 
 class Ticket(NamedTuple):
@@ -56,7 +57,13 @@ class Batches(Dataset[Any]):
         seeds = self._seeds(slots, epoch)
         rows = self._reading.map(self._row, slots, seeds)
         if self.collate is None or self.encoder is not None:
-            return default_collate(rows)
+            try:
+                return default_collate(rows)
+            except (RuntimeError, TypeError) as error:
+                raise UnlearningError(
+                    f"Some examples cannot share a batch: {error}\nGive them one size, as ImageFolder(size=...) or a "
+                    "transform does, or pass a `collate_fn`."
+                ) from error
         return self._collating.map(self.collate, [rows], [seeds[0] ^ 1])[0]
 
     def _seeds(self, slots: list[int], epoch: int) -> list[int]:

@@ -60,7 +60,8 @@ class Rows:
         try:
             return self.dataset[index]
         except Exception as error:
-            raise UnlearningError(f"Example {id_!r} cannot be read: {type(error).__name__}: {error}") from error
+            kind = "" if isinstance(error, UnlearningError) else f"{type(error).__name__}: "
+            raise UnlearningError(f"Example {id_!r} cannot be read: {kind}{error}") from error
 
     def split(self, row: Any, id_: object) -> tuple[Any, Label]:
         input_at, label_at = places(row, *self.keys)
@@ -92,9 +93,11 @@ def places(row: Any, input_key: str | None = None, label_key: str | None = None)
     raise UnlearningError(f"A row must be an (input, label) tuple or a dict, but one is {row!r:.80}.")
 
 
-def input_of(row: Any) -> Any:
-    """The input of a row that need not have a label."""
-    return row[_key(row, None, INPUT_KEYS, "input") if isinstance(row, Mapping) else 0]
+def input_of(batch: Any, input_key: str | None = None) -> Any:
+    """The input of a batch that need not have a label."""
+    if isinstance(batch, Mapping):
+        return batch[_key(batch, input_key, INPUT_KEYS, "input")]
+    return batch[0] if isinstance(batch, _SEQUENCES) else batch
 
 
 def _key(row: Mapping[str, Any], chosen: str | None, usual: tuple[str, ...], what: str) -> str:

@@ -1,4 +1,4 @@
-"""An ordinary image classifier, for configs and recipes. Nothing in it knows about unlearning."""
+"""An ordinary image classifier, for configs and recipes."""
 
 from typing import Any
 
@@ -7,8 +7,11 @@ from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torchmetrics.classification import MulticlassAccuracy
 
-from torch_unlearn.core.limits import check_count
+from torch_unlearn.core.limits import check_count, check_positive
 from torch_unlearn.data.encoders import encode
+from torch_unlearn.data.rows import input_of, places
+from torch_unlearn.data.source import Source
+from torch_unlearn.errors import UnlearningError
 
 
 class _AveragePool(nn.Module):
@@ -56,18 +59,48 @@ class ImageClassifier(LightningModule):
         shift: int = 0,
     ) -> None:
         super().__init__()
+        check_count(num_classes, "num_classes", least=2)
+        check_count(channels, "channels")
         check_count(shift, "shift", least=0)
+        check_positive(lr, "lr", or_zero=True)
+        check_positive(weight_decay, "weight_decay", or_zero=True)
+        if not isinstance(flip, bool):
+            raise UnlearningError(f"flip must be True or False, but it is {flip!r}.")
+        if not isinstance(backbone, nn.Module | None):
+            raise UnlearningError(f"The backbone is {backbone!r:.60}. Pass a module, such as PretrainedEncoder(name).")
         self.save_hyperparameters(ignore=["backbone"], logger=False)
         self.backbone, self.lr = small_cnn(channels) if backbone is None else backbone, lr
         self.num_classes, self.weight_decay, self.flip, self.shift = num_classes, weight_decay, flip, shift
+        self._own_channels = channels if backbone is None else None
         blank = torch.zeros(1, channels, 32, 32)
         width = encode(self.backbone, blank, next(self.backbone.parameters(), blank).device).shape[1]
         self.head = nn.Linear(width, num_classes)
         self.val_acc, self.test_acc = (MulticlassAccuracy(num_classes, average="micro") for _ in range(2))
 
     def forward(self, images: Tensor) -> Tensor:
-        scores: Tensor = self.head(self.backbone(images.contiguous(memory_format=torch.channels_last)))
+        scores: Tensor = self.head(self.backbone(self._fit(images).contiguous(memory_format=torch.channels_last)))
         return scores
+
+    def _fit(self, images: Tensor) -> Tensor:
+        """(n, channels, height, width). The small CNN gets floats, and a user's backbone the images' own type."""
+        images = images[:, None] if images.ndim == 3 else images
+        if images.ndim != 4 or self._own_channels not in (None, images.shape[1]):
+            raise UnlearningError(
+                f"An image has shape {tuple(images.shape[1:])}, but must be ({self._own_channels or 'channels'}, "
+                "height, width). Set `channels`, or transform the images."
+            )
+        if self._own_channels is None or images.dtype not in (torch.uint8, torch.float64):
+            return images
+        return (images / 255 if images.dtype == torch.uint8 else images).to(self.head.weight.dtype)
+
+    def _keys(self) -> tuple[str | None, str | None]:
+        source = getattr(getattr(self._trainer, "datamodule", None), "source", None)
+        return source.rows.keys if isinstance(source, Source) else (None, None)
+
+    def _split(self, batch: Any) -> tuple[Tensor, Tensor]:
+        images, labels = (batch[place] for place in places(batch, *self._keys()))
+        # Soft labels, as from mixup, stay as they are.
+        return self._fit(images), labels if labels.numel() > len(images) else labels.reshape(-1).long()
 
     def _augment(self, images: Tensor) -> Tensor:
         """On whole batches, which costs far less than a transform of each example."""
@@ -75,25 +108,30 @@ class ImageClassifier(LightningModule):
             mirrored = torch.rand(len(images), 1, 1, 1).to(images.device) < 0.5
             images = torch.where(mirrored, images.flip(3), images)
         if self.shift:
-            top, left = torch.randint(2 * self.shift + 1, (2,)).tolist()
             height, width = images.shape[2:]
+            if self.shift >= min(height, width):
+                raise UnlearningError(f"A shift of {self.shift} is too far for {height} × {width} images. Lower it.")
+            top, left = torch.randint(2 * self.shift + 1, (2,)).tolist()
             padded = nn.functional.pad(images, (self.shift,) * 4, mode="replicate")
             images = padded[:, :, top : top + height, left : left + width]
         return images
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
-        return nn.functional.cross_entropy(self(self._augment(batch[0])), batch[1])
+        images, labels = self._split(batch)
+        return nn.functional.cross_entropy(self(self._augment(images)), labels)
 
     def validation_step(self, batch: Any, batch_idx: int) -> None:
-        self.val_acc.update(self(batch[0]), batch[1])
+        images, labels = self._split(batch)
+        self.val_acc.update(self(images), labels)
         self.log("val_acc", self.val_acc, prog_bar=True)
 
     def test_step(self, batch: Any, batch_idx: int) -> None:
-        self.test_acc.update(self(batch[0]), batch[1])
+        images, labels = self._split(batch)
+        self.test_acc.update(self(images), labels)
         self.log("test_acc", self.test_acc)
 
     def predict_step(self, batch: Any, batch_idx: int) -> Tensor:
-        return self.forward(batch[0]).softmax(1)
+        return self.forward(input_of(batch, self._keys()[0])).softmax(1)
 
     def configure_optimizers(self) -> Any:
         # In mixed precision, Lightning refuses to clip the gradients of a fused optimizer.

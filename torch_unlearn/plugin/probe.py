@@ -1,7 +1,6 @@
 """A frozen encoder under the ridge head."""
 
 import os
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -113,7 +112,7 @@ class LinearProbe(LightningModule):
         self._evaluate(batch, "test")
 
     def predict_step(self, batch: Any, batch_idx: int) -> Tensor:
-        return self.predict_proba(input_of(batch) if isinstance(batch, Mapping | tuple | list) else batch)
+        return self.predict_proba(input_of(batch))
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self.record = Record.of(checkpoint, "The checkpoint") if KEY in checkpoint else None
