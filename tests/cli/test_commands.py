@@ -65,6 +65,19 @@ def test_a_title_is_skipped_aloud_and_never_if_it_is_in_the_core(run):
     assert "is in the core" in run("forget", CKPT, "--file", "list.txt", code=2)
 
 
+def test_a_name_in_the_core_may_have_a_comma(run):
+    h.saved(subjects=["Müller, Eva", "Bo"] * 60)
+    assert "spaces" in run("forget", CKPT, "--subjects", "Bo,Cy", code=2)
+    assert run("forget", CKPT, "--subjects", "Müller, Eva", "--json")["removed"]
+
+
+def test_a_refusal_from_inside_a_config_stands_alone(run):
+    config = h.REPO / "configs/image_folder.yaml"
+    options = f"--data.train_dataset.root={h.photos('photos')}", "--model.encoder.name=resnet18"
+    message = run("fit", "--config", config, *options, code=2)
+    assert "cannot be used: The encoder name 'resnet18'" in message and "Union" not in message
+
+
 def test_mistakes_are_refused_without_a_traceback(run):
     h.saved()
     for arguments, cause in [

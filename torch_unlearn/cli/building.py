@@ -50,7 +50,15 @@ def _parse(config: str, overrides: list[str]) -> Any:
                 parser_kwargs={"exit_on_error": False},
             )
     except (ArgumentError, TypeError, ValueError) as error:
-        raise UnlearningError(f"The config {config} cannot be used: {error}") from error
+        raise UnlearningError(f"The config {config} cannot be used: {_own_cause(error)}") from error
+
+
+def _own_cause(error: BaseException) -> BaseException:
+    """The library's refusal, where jsonargparse has buried it in a list of the types that it tried."""
+    cause: BaseException | None = error
+    while cause is not None and not isinstance(cause, UnlearningError):
+        cause = cause.__cause__ or cause.__context__
+    return cause or error
 
 
 def from_config(config: str, overrides: list[str]) -> tuple[Any, Any, Any]:

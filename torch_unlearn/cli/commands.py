@@ -13,7 +13,7 @@ from torch_unlearn.checkpoint.verify import verify_checkpoint
 from torch_unlearn.cli import building
 from torch_unlearn.cli.main import DIFFERENT, DONE, PENDING
 from torch_unlearn.cli.output import Outcome, plain
-from torch_unlearn.core.ids import Lookalikes
+from torch_unlearn.core.ids import Id, Lookalikes
 from torch_unlearn.errors import UnlearningError, some
 from torch_unlearn.store import readmission
 from torch_unlearn.store.roster import parse_request
@@ -26,10 +26,17 @@ def _build(arguments: Namespace) -> Build | None:
     return building.from_function(arguments.build) if arguments.build else None
 
 
+def _core_names(arguments: Namespace) -> set[Id]:
+    manifest = Opened.at(arguments.checkpoint, arguments.ledger).record.manifest
+    return {*manifest.ids, *(manifest.subjects or ())}
+
+
 def _request(arguments: Namespace) -> dict[str, list[str]]:
     request = {kind: list(getattr(arguments, kind)) for kind in ("ids", "indices", "subjects")}
     for value in (value for values in request.values() for value in values):
-        if "," in value or not value.strip():
+        # A dataset refuses what it does not know, so with one a comma can be part of a name.
+        checked = getattr(arguments, "config", None) or getattr(arguments, "build", None)
+        if not value.strip() or ("," in value and not checked and value not in _core_names(arguments)):
             raise UnlearningError(
                 f"{value!r} is not a single value. Separate values with spaces. If one really has a comma, "
                 "put it in quotes in a CSV file and pass --file."
@@ -40,8 +47,7 @@ def _request(arguments: Namespace) -> dict[str, list[str]]:
         kind, values, title = read_request(Path(file), arguments.column, arguments.kind)
         request[kind] += values
         if title:
-            manifest = Opened.at(arguments.checkpoint, arguments.ledger).record.manifest
-            names = Lookalikes({*manifest.ids, *(manifest.subjects or ())})
+            names = Lookalikes(_core_names(arguments))
             if any(names.match(line) is not None for line in title):
                 raise UnlearningError(
                     f"{some(title)} in {file} looks like a title, but is in the core. Add a header line."

@@ -165,6 +165,10 @@ class Lookalikes:
                 del self._texts[loose]
             self.numeric = not self._texts
 
+    def confusable(self) -> list[Id]:
+        """Some known strings that look like each other, if there are any."""
+        return next((sorted(group) for group in self._texts.values() if len(group) > 1), [])
+
     def match(self, k: Id) -> Id | None:
         loose = _loose(k)
         while True:

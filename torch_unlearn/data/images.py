@@ -72,7 +72,8 @@ class ImageFolder(torchvision.datasets.ImageFolder):
             with Image.open(path) as file:
                 image = upright_rgb(file)
         except (OSError, ValueError, Image.DecompressionBombError) as error:
-            raise UnlearningError(f"{path} is not a readable image ({error}). Replace or remove it.") from error
+            cause = "" if isinstance(error, Image.UnidentifiedImageError) else f" ({error})"
+            raise UnlearningError(f"{path} is not a readable image{cause}. Replace or remove it.") from error
         return image if self.size is None else ImageOps.fit(image, (self.size, self.size), Image.Resampling.BILINEAR)
 
 
@@ -99,6 +100,11 @@ def _read_subjects(path: Path, ids: list[str]) -> list[str]:
     if missing := [id_ for id_ in ids if id_ not in owners]:
         raise UnlearningError(
             f"{path} has no subject for {some(missing)}, so a request would miss them. Add their rows."
+        )
+    if spellings := Lookalikes(set(owners.values())).confusable():
+        raise UnlearningError(
+            f"{path} has the subjects {some(spellings)}, and a request for one would miss the others' photos. "
+            "If they are one person, spell the name one way. If not, give them names that differ more."
         )
     return [owners[id_] for id_ in ids]
 
