@@ -21,7 +21,7 @@ from torch_unlearn.store import layouts, stale
 from torch_unlearn.store.catalogue import Catalogue, Entry, mend_command
 from torch_unlearn.store.ledger import Digests, Erased
 from torch_unlearn.store.record import Record
-from torch_unlearn.store.renaming import aliased_files
+from torch_unlearn.store.renaming import Alias, aliases, translate
 from torch_unlearn.store.roster import Roster, parse_request, refuse_mixed_up, refuse_unknown
 from torch_unlearn.store.stale import Changes, Loaded, Successor
 
@@ -70,9 +70,8 @@ class Erasure:
         self._own = self.ledger.core(record.manifest)
         self._survey(entries)
         self._name(roster)
-        self._aliased = list(
-            aliased_files(self.ledger, record.manifest, keys(self.removed + self.unused), [*self.request.subjects])
-        )
+        self._named = keys(self.removed + self.unused), [*self.request.subjects]
+        self._aliases = list(aliases(self.ledger, record.manifest, *self._named))
         erased = self.ledger.erased()
         self.stale = erased.touches(self._own) or self.entry.touches(self._own)
         self.keep = [True] * len(self._own.ids)
@@ -153,8 +152,8 @@ class Erasure:
             return "its run was given no subjects, so the request must be repeated with the dataset"
         return "" if erased.touches(core) else None
 
-    def _elsewhere(self, erased: Erased) -> list[str]:
-        return [advice for core, advice in self._aliased if erased.touches(core)]
+    def _elsewhere(self, *erased: Erased) -> list[Alias]:
+        return [alias for alias in self._aliases if any(part.touches(alias.core) for part in erased)]
 
     def accept(self) -> None:
         """Record the request. From here on it cannot be lost."""
@@ -167,10 +166,12 @@ class Erasure:
         counts["unverified"] = (0 if self.verified else len(self.unused)) + len(self.unverified_subjects)
         with self.ledger.transaction() as db:
             self.number = self.ledger.log(db, "forget", self.entry, counts, self.record.layout, done)
-            if self.record.layout and self.layout is not None:
-                size = len(self.layout)
-                positions = [k for k in keys(self.removed + self.unused) if isinstance(k, int) and 0 <= k < size]
-                layouts.blank(db, self.record.layout, self.layout, positions)
+            layouts.blank(db, self.record.layout, self._named[0])
+            # Recorded under their names too, the request makes those files stale wherever they are used.
+            for alias in {alias.ledger.dataset: alias for alias in self._elsewhere(self.entry)}.values():
+                entry = translate(self.entry, *self._named, self.ledger, alias.ledger)
+                alias.ledger.log(db, "forget", entry, counts, alias.record.layout, done=False)
+                layouts.blank(db, alias.record.layout, self._named[0])
         for listener in list(LISTENERS):
             listener.on_erasure(self.ledger.path)
 
@@ -181,7 +182,7 @@ class Erasure:
         mended = [entry for entry in affected if self._mendable(entry, *both)]
         stuck = [entry for entry in affected if entry not in mended or self._obstacle(entry, self.entry)]
         changes = Changes(replaced=[str(entry.path) for entry in mended])
-        pending = [self._advice(entry, self.entry) for entry in stuck] + self._elsewhere(self.entry)
+        pending = [self._advice(entry, self.entry) for entry in stuck] + [*map(str, self._elsewhere(self.entry))]
         return self._receipt(self.stale, changes, [], pending)
 
     def _mendable(self, entry: Entry, *erased: Erased) -> bool:
@@ -225,21 +226,22 @@ class Erasure:
         edited = {entry.path: found for entry in lost if (found := self._stale_stranger(entry.path)) is not None}
 
         def blockers(request: Erased) -> list[str]:
-            advice = [self._advice(entry, request) for entry in stuck if self._obstacle(entry, request) is not None]
-            advice += [
+            return [self._advice(entry, request) for entry in stuck if self._obstacle(entry, request) is not None] + [
                 f"{path} was changed by another program and holds an erased example. Run: {mend_command(path, probe)}"
                 for path, (core, probe) in edited.items()
                 if request.touches(core)
             ]
-            return advice + self._elsewhere(request)
 
         if pending := self.ledger.pending():
+            done = [n for n, request in pending.items() if not blockers(request) and not self._elsewhere(request)]
             with self.ledger.transaction() as db:
-                self.ledger.complete(db, [number for number, request in pending.items() if not blockers(request)])
+                self.ledger.complete(db, done)
         touched = self._affected(self.entry, *pending.values())
         skipped = [str(entry.path) for entry in lost if entry in touched and entry.path not in edited]
         retrained = self.stale or bool(changes.replaced)
-        return self._receipt(retrained, changes, skipped, blockers(self.entry if self.request else erased))
+        own = blockers(self.entry if self.request else erased)
+        others = self._elsewhere(self.entry) if self.request else self._elsewhere(*pending.values())
+        return self._receipt(retrained, changes, skipped, [*own, *map(str, others)])
 
     def _sibling(self, export: Entry) -> Loaded:
         probe = next(e for e in self._entries if e.run == export.run and e.kind == "probe" and self._present(e))

@@ -9,6 +9,7 @@ import uuid
 import numpy as np
 from numpy.typing import NDArray
 
+from torch_unlearn.core.ids import Id
 from torch_unlearn.errors import UnlearningError
 from torch_unlearn.store.ledger import Ledger
 
@@ -28,7 +29,11 @@ def store(ledger: Ledger, checks: Layout) -> str:
 
 def read(ledger: Ledger, name: str | None) -> Layout | None:
     with ledger.transaction() as db:
-        row = db.execute("SELECT checks FROM layouts WHERE id = ?", (name,)).fetchone()
+        return _read(db, name)
+
+
+def _read(db: sqlite3.Connection, name: str | None) -> Layout | None:
+    row = db.execute("SELECT checks FROM layouts WHERE id = ?", (name,)).fetchone()
     return None if row is None else np.frombuffer(row[0], dtype=np.uint8)
 
 
@@ -38,10 +43,11 @@ def agree(first: Layout, second: Layout) -> bool:
     return not ((first != second) & (first != 0) & (second != 0)).any()
 
 
-def blank(db: sqlite3.Connection, name: str, checks: Layout, positions: list[int]) -> None:
-    checks = checks.copy()
-    checks[positions] = 0
-    db.execute("UPDATE layouts SET checks = ? WHERE id = ?", (checks.tobytes(), name))
+def blank(db: sqlite3.Connection, name: str | None, erased: list[Id]) -> None:
+    if (checks := _read(db, name)) is not None:
+        checks, size = checks.copy(), len(checks)
+        checks[[k for k in erased if isinstance(k, int) and 0 <= k < size]] = 0
+        db.execute("UPDATE layouts SET checks = ? WHERE id = ?", (checks.tobytes(), name))
 
 
 def _of_requests(ledger: Ledger) -> list[Layout]:

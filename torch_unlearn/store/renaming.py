@@ -3,12 +3,14 @@
 import contextlib
 import warnings
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
 
 from torch_unlearn.core.ids import Id, keys
 from torch_unlearn.errors import UnlearningError
 from torch_unlearn.store.catalogue import Catalogue, mend_command
 from torch_unlearn.store.ledger import Digests, Erased, Ledger
-from torch_unlearn.store.record import Manifest
+from torch_unlearn.store.record import Manifest, Record
 from torch_unlearn.store.stale import open_checkpoint
 
 
@@ -35,30 +37,48 @@ def check_name(ledger: Ledger, chosen: bool, loses_examples: Callable[[Ledger], 
         )
 
 
-def aliased_files(
-    ledger: Ledger, manifest: Manifest, ids: list[Id], subjects: list[Id]
-) -> Iterator[tuple[Digests, str]]:
-    """Checkpoints of the same data under another name: each one's core under this name, and what to do about it.
+@dataclass(frozen=True)
+class Alias:
+    """A checkpoint of the same data under another name. `ledger` has that name, and `core` is digested under ours."""
 
-    Only those that hold one of `ids` or `subjects` are opened, unless an earlier request is still pending.
-    """
+    path: Path
+    record: Record
+    ledger: Ledger
+    core: Digests
+
+    def __str__(self) -> str:
+        return (
+            f"{self.path} holds an erased example, as it was trained on the same data under the name "
+            f"{self.ledger.dataset!r}. Mend it with `{mend_command(self.path, self.record.probe)}` or delete it and "
+            "its exports, and then repeat this request."
+        )
+
+
+def aliases(ledger: Ledger, manifest: Manifest, ids: list[Id], subjects: list[Id]) -> Iterator[Alias]:
+    """Only checkpoints that hold one of `ids` or `subjects` are opened, unless an earlier request is still pending."""
     for name in ledger.database.datasets_with_files():
         if name == ledger.dataset:
             continue
-        other, waiting = Catalogue(Ledger(ledger.path, name)), bool(ledger.pending())
-        named = Erased(set(other.ledger.digest(ids)), {}, dict.fromkeys(other.ledger.digest(subjects, "subject"), True))
-        for entry in other.entries():
-            if entry.kind == "export" or not (waiting or named.touches(other.core(entry).digests)):
+        other, waiting = Ledger(ledger.path, name), bool(ledger.pending())
+        named = Erased(set(other.digest(ids)), {}, dict.fromkeys(other.digest(subjects, "subject"), True))
+        catalogue = Catalogue(other)
+        for entry in catalogue.entries():
+            if entry.kind == "export" or not (waiting or named.touches(catalogue.core(entry).digests)):
                 continue
             with contextlib.suppress(UnlearningError):
                 _, record = open_checkpoint(entry.path)
                 if _same_data(manifest, record.manifest):
-                    advice = (
-                        f"{entry.path} holds an erased example, as it was trained on the same data under the name "
-                        f"{name!r}. Send it the same request ({mend_command(entry.path, record.probe)} ...) or delete "
-                        "it and its exports, and then repeat this request."
+                    yield Alias(
+                        entry.path, record, other, ledger.digests(record.manifest.ids, record.manifest.subjects)
                     )
-                    yield ledger.digests(record.manifest.ids, record.manifest.subjects), advice
+
+
+def translate(entry: Erased, ids: list[Id], subjects: list[Id], source: Ledger, target: Ledger) -> Erased:
+    """A request for these ids and subjects, as another name digests it."""
+    new = dict(zip(source.digest(ids), target.digest(ids), strict=True))
+    new |= zip(source.digest(subjects, "subject"), target.digest(subjects, "subject"), strict=True)
+    owned = {new[id_]: new[owner] for id_, owner in entry.owned.items() if id_ in new}
+    return Erased({new[id_] for id_ in entry.ids}, owned, {new[d]: listed for d, listed in entry.subjects.items()})
 
 
 def _same_data(first: Manifest, second: Manifest) -> bool:
