@@ -244,3 +244,8 @@ def test_a_bad_file_is_refused_and_left_as_it_is(fault, cause):
     with pytest.raises(UnlearningError, match=cause):
         unlearn_checkpoint(CKPT, [1])
     assert h.contents() == before
+
+
+def test_an_id_sent_as_an_index_is_pointed_to_ids():
+    with pytest.raises(UnlearningError, match="one of the `ids`"):
+        h.fit(ids=h.names())[2].unlearn("img_0003.jpg")

@@ -65,8 +65,11 @@ def test_a_title_is_skipped_aloud_and_never_if_it_is_in_the_core(run):
     assert "is in the core" in run("forget", CKPT, "--file", "list.txt", code=2)
 
 
-def test_a_name_in_the_core_may_have_a_comma(run):
-    h.saved(subjects=["Müller, Eva", "Bo"] * 60)
+def test_names_with_commas_and_spaces(run):
+    h.saved(subjects=["Müller, Eva", "Bo Lee"] * 60)
+    Path("list.csv").write_text("subject\nBo Lee\n")
+    assert "--file" in run("forget", CKPT, "--subjects", "list.csv", code=2)
+    assert "in quotes" in run("forget", CKPT, "--subjects", "Bo", "Lee", code=2)
     assert "spaces" in run("forget", CKPT, "--subjects", "Bo,Cy", code=2)
     assert run("forget", CKPT, "--subjects", "Müller, Eva", "--json")["removed"]
 

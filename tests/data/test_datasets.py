@@ -94,6 +94,7 @@ def with_row(index, row):
     ("options", "cause"),
     [
         ({"dataset": []}, "empty"),
+        ({"dataset": {"train": h.vectors(), "test": h.vectors()}}, "one split"),
         ({"dataset": Stream()}, "iterable"),
         ({"ids": [*range(119), "7"]}, "same id: 7"),
         ({"ids": range(5)}, "5 ids for 120"),

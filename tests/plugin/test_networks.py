@@ -72,3 +72,9 @@ def test_mistakes_are_named(options, shapes, cause):
     rows = [(torch.rand(shapes[number % len(shapes)]), number % 3) for number in range(12)]
     with pytest.raises(UnlearningError, match=cause):
         h.fit(ImageClassifier(3, **options), rows)
+
+
+def test_a_column_that_cannot_be_batched_is_named():
+    rows = [{"image": torch.rand(3, 8, 8), "label": number % 3, "note": None} for number in range(12)]
+    with pytest.raises(UnlearningError, match="values of 'note'"):
+        h.fit(ImageClassifier(3), rows)

@@ -31,16 +31,28 @@ def _core_names(arguments: Namespace) -> set[Id]:
     return {*manifest.ids, *(manifest.subjects or ())}
 
 
-def _request(arguments: Namespace) -> dict[str, list[str]]:
-    request = {kind: list(getattr(arguments, kind)) for kind in ("ids", "indices", "subjects")}
-    for value in (value for values in request.values() for value in values):
-        # A dataset refuses what it does not know, so with one a comma can be part of a name.
-        checked = getattr(arguments, "config", None) or getattr(arguments, "build", None)
-        if not value.strip() or ("," in value and not checked and value not in _core_names(arguments)):
+def _refuse_slips(values: list[str], arguments: Namespace) -> None:
+    """Slips of the keyboard that would pass for names outside the core. A dataset, where given, catches them itself."""
+    unchecked = not (getattr(arguments, "config", None) or getattr(arguments, "build", None))
+    core = _core_names(arguments) if unchecked and not all(map(str.isdigit, values)) else set()
+    for place, value in enumerate(values):
+        if value in core:
+            continue
+        if not value.strip() or (unchecked and "," in value):
             raise UnlearningError(
                 f"{value!r} is not a single value. Separate values with spaces. If one really has a comma, "
                 "put it in quotes in a CSV file and pass --file."
             )
+        if unchecked and value.lower().endswith(".csv") and Path(value).is_file():
+            raise UnlearningError(f"{value} is a file. To erase what it lists, pass it with --file.")
+        if names := core.intersection(" ".join(values[place : place + words]) for words in range(2, 6)):
+            raise UnlearningError(f"{some(names)} is one name in the core. Put it in quotes.")
+
+
+def _request(arguments: Namespace) -> dict[str, list[str]]:
+    request = {kind: list(getattr(arguments, kind)) for kind in ("ids", "indices", "subjects")}
+    for values in request.values():
+        _refuse_slips(values, arguments)
     if not arguments.file and (arguments.column or arguments.kind):
         raise UnlearningError("--column and --kind describe a file. Pass it with --file.")
     for file in arguments.file:

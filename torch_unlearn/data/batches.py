@@ -1,6 +1,6 @@
 """Batches whose order and augmentation depend on the seed, the ids and the epoch, and on nothing else."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -27,6 +27,18 @@ class Ticket(NamedTuple):
 
 def epoch_words(id_words: NDArray[np.uint64], seed: int, epoch: int) -> NDArray[np.uint64]:
     return mix(mix(id_words, seed), epoch)
+
+
+def _stack(rows: list[Any], what: str = "Some examples") -> Any:
+    try:
+        return default_collate(rows)
+    except (RuntimeError, TypeError) as error:
+        for column in rows[0] if isinstance(rows[0], Mapping) else ():
+            _stack([row[column] for row in rows], f"Some values of {column!r}")
+        raise UnlearningError(
+            f"{what} cannot share a batch: {error}\nGive images one size and colour mode, as ImageFolder(size=...) or "
+            "a transform does, remove columns that the model does not read, or pass a `collate_fn`."
+        ) from error
 
 
 @dataclass
@@ -57,13 +69,7 @@ class Batches(Dataset[Any]):
         seeds = self._seeds(slots, epoch)
         rows = self._reading.map(self._row, slots, seeds)
         if self.collate is None or self.encoder is not None:
-            try:
-                return default_collate(rows)
-            except (RuntimeError, TypeError) as error:
-                raise UnlearningError(
-                    f"Some examples cannot share a batch: {error}\nGive them one size, as ImageFolder(size=...) or a "
-                    "transform does, or pass a `collate_fn`."
-                ) from error
+            return _stack(rows)
         return self._collating.map(self.collate, [rows], [seeds[0] ^ 1])[0]
 
     def _seeds(self, slots: list[int], epoch: int) -> list[int]:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils.data import IterableDataset, Subset
 
 from torch_unlearn.core.ids import encode
-from torch_unlearn.errors import UnlearningError
+from torch_unlearn.errors import UnlearningError, some
 from torch_unlearn.store.probe_file import tensor_bytes
 
 INPUT_KEYS = ("pixel_values", "image", "img", "input", "inputs", "x", "features", "embedding", "data", "text")
@@ -22,6 +22,8 @@ Label = int | str
 
 
 def check_dataset(dataset: Any, what: str) -> None:
+    if isinstance(dataset, dict) and isinstance(next(iter(dataset), None), str):
+        raise UnlearningError(f"The {what} is a {type(dataset).__name__} of {some(dataset)}. Pass one split of it.")
     if isinstance(dataset, IterableDataset) or not (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")):
         raise UnlearningError(
             f"The {what} is a {type(dataset).__name__}, which is iterable at most: an example cannot be read again "

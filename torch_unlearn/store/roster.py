@@ -53,6 +53,8 @@ def parse_request(
                 "This run has ids of its own, so indices mean nothing without the dataset. Nothing was changed: "
                 "pass ids, or give the dataset through `build` or the config."
             )
+        if not positional and (names := [k for k in keys(given) if isinstance(k, str)]):
+            raise UnlearningError(f"{names[0]!r} is no index. Nothing was changed: pass it as one of the `ids`.")
         size = size if roster is None else len(roster.ids)
         positions = _positions(given, size, "Index")
         if len(positions) == size and size > 2 and max(positions) <= 1:
