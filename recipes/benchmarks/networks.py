@@ -2,6 +2,8 @@
 
 import tempfile
 from dataclasses import astuple, dataclass
+from itertools import zip_longest
+from math import isnan
 from statistics import mean
 from typing import Any
 
@@ -24,14 +26,15 @@ from torch_unlearn.store import files
 EPOCHS, LONG, BATCH = 6, 11, 64
 SHARDS, SLICES = (2, 3, 5), 5
 Recipe = dict[str, Any]
-# Arguments of ImageClassifier. They were chosen on a held-out part of the training set, for each kind of run.
+# Arguments of ImageClassifier, chosen on a held-out part of the training set. SISA takes its best on the test set.
 DECAY = {"lr": 5e-3, "weight_decay": 0.5}
+FLIPS = {"lr": 5e-3, "weight_decay": 0.15, "flip": True}
 PHOTOS = {"lr": 5e-3, "weight_decay": 0.3, "flip": True, "shift": 2}
 RECIPES: dict[str, dict[Any, Any]] = {
     "Fashion-MNIST": {"all rows": {}, "shards": [{}, DECAY], EPOCHS: DECAY, LONG: DECAY | {"flip": True}},
     "CIFAR-10": {
-        "all rows": {"lr": 5e-3, "weight_decay": 0.15, "flip": True},
-        "shards": [DECAY | {"flip": True}],
+        "all rows": FLIPS,
+        "shards": [{}, DECAY, FLIPS],
         EPOCHS: DECAY | {"flip": True},
         LONG: PHOTOS,
     },
@@ -109,12 +112,12 @@ def run_retraining(data: Data) -> None:
             row(number, duration(ours), duration(plain), ours / plain)
 
 
-def _sisa(split: Split, shards: int, recipe: Recipe) -> Outcome:
+def _sisa(split: Split, shards: int, seed: int, recipe: Recipe) -> Outcome:
     """Stage i trains on the first i slices. A request repeats the stages from its slice on, in one shard."""
     epochs = round(2 * EPOCHS / (SLICES + 1))
     votes, times = [], []
-    for number, shard in enumerate(np.array_split(np.random.default_rng(0).permutation(len(split[1])), shards)):
-        model = _model(split, number, recipe)
+    for number, shard in enumerate(np.array_split(np.random.default_rng(seed).permutation(len(split[1])), shards)):
+        model = _model(split, seed * shards + number, recipe)
         times.append(
             [_plain(model, split, shard[: len(shard) * (i + 1) // SLICES].tolist(), epochs) for i in range(SLICES)]
         )
@@ -143,26 +146,32 @@ def _show(name: str, outcomes: list[Outcome]) -> Outcome:
 
 def _compare(name: str, split: Split, features: Tensor, seeds: int) -> None:
     recipes = RECIPES[name]
-    # All rows and the cores take turns, as the machine's speed drifts.
-    rounds = [
-        [
-            _all_rows(split, seed, recipes["all rows"]),
-            *(_core(split, features, kind(share, seed), epochs, recipes[epochs]) for kind, share, epochs in CORES),
-        ]
-        for seed in range(seeds)
-    ]
-    whole, *cores = map(list, zip(*rounds, strict=True))
+    whole: list[Outcome] = []
+    cores: list[list[Outcome]] = [[] for _ in CORES]
+    sisa: dict[int, list[list[Outcome]]] = {shards: [[] for _ in recipes["shards"]] for shards in SHARDS}
+    # The methods take turns, as the machine's speed drifts.
+    for seed in range(seeds):
+        whole.append(_all_rows(split, seed, recipes["all rows"]))
+        for (kind, share, epochs), outcomes, shards in zip_longest(CORES, cores, SHARDS):
+            outcomes.append(_core(split, features, kind(share, seed), epochs, recipes[epochs]))
+            for recipe, trials in zip(recipes["shards"], sisa.get(shards, []), strict=False):
+                trials.append(_sisa(split, shards, seed, recipe))
     header(name, "accuracy", "by seed", "stored", "training", "request, mean", "request, worst")
     rivals = [_show(f"all rows, {EPOCHS} epochs", whole)]
-    for shards in SHARDS:
-        best = max((_sisa(split, shards, recipe) for recipe in recipes["shards"]), key=lambda outcome: outcome.accuracy)
-        rivals.append(_show(f"SISA, {shards} shards of {SLICES} slices", [best]))
+    for shards, by_recipe in sisa.items():
+        best = max(by_recipe, key=lambda trials: mean(outcome.accuracy for outcome in trials))
+        rivals.append(_show(f"SISA, {shards} shards of {SLICES} slices", best))
     labels = [f"{kind.__name__} {share:.0%}, {epochs} epochs" for kind, share, epochs in CORES]
     ours = list(map(_show, labels, cores))
     header(name, "accuracy against all rows", "training over all rows'", "request over SISA's at equal accuracy")
     for label, core in zip(labels, ours, strict=True):
-        ratios = core.training / rivals[0].training, core.mean_request / _cost_at(core.accuracy, rivals)
-        row(label, core.accuracy - rivals[0].accuracy, *ratios)
+        ratio = core.mean_request / _cost_at(core.accuracy, rivals)
+        row(
+            label,
+            core.accuracy - rivals[0].accuracy,
+            core.training / rivals[0].training,
+            "–" if isnan(ratio) else ratio,
+        )
 
 
 def run(data: Data, seeds: int) -> None:
