@@ -171,6 +171,8 @@ def test_a_folder_takes_subjects_from_a_csv():
         b"\xef\xbb\xbfOwners;\r\n\r\nSubject;File\r\nann ;cat\\0.png\r\nbo;pets/dog/0.PNG\r\ncy;dog/gone.png\r\n"
     )
     assert UnlearningDataModule(ImageFolder("pets", table)).source.roster.subjects == ["ann", "bo"]
+    table.write_text("subject,file\nJose\u0301,cat/0.png\nJos\u00e9,dog/0.png", encoding="utf-8")
+    assert ImageFolder("pets", table).subjects == ["Jos\u00e9"] * 2
     for text, cause in (
         ("ann,0.png", "could be any of"),
         ("ann,cat/0.png", "no subject for 'dog/0.png'"),

@@ -2,6 +2,7 @@
 
 import gzip
 import inspect
+import unicodedata
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -101,6 +102,11 @@ def _read_subjects(path: Path, ids: list[str]) -> list[str]:
         raise UnlearningError(
             f"{path} has no subject for {some(missing)}, so a request would miss them. Add their rows."
         )
+    # An accent can be stored in two ways that look the same. Where a name occurs in both, the composed one stands.
+    names = set(owners.values())
+    owners = {
+        id_: nfc if (nfc := unicodedata.normalize("NFC", name)) in names else name for id_, name in owners.items()
+    }
     if spellings := Lookalikes(set(owners.values())).confusable():
         raise UnlearningError(
             f"{path} has the subjects {some(spellings)}, and a request for one would miss the others' photos. "
