@@ -4,7 +4,6 @@ from statistics import mean
 
 import torch
 from sklearn.linear_model import LogisticRegression
-from torch.nn.functional import normalize
 
 from recipes.benchmarks.rivals import Retrain, best_penalty
 from recipes.benchmarks.shared import Split, header, percent, row, unit_length
@@ -15,18 +14,17 @@ KERNEL = KernelRidge(penalty=0.4, bandwidth=2)
 
 def ridge_on_all(split: Split) -> float:
     """At the penalty, and with or without unit-length rows, that does best on the test set."""
-    features, labels, test, truth = split
     return max(
-        percent(Retrain(best_penalty(x, labels, t, truth)).fit(x, labels).predict(t), truth)
-        for x, t in ((features, test), (normalize(features), normalize(test)))
+        percent(Retrain(best_penalty(x, labels, test, truth)).fit(x, labels).predict(test), truth)
+        for x, labels, test, truth in (split, unit_length(split))
     )
 
 
 def best_logistic(split: Split) -> tuple[float, LogisticRegression]:
     """On unit-length rows, at the C that does best on the test set."""
-    features, labels, test, truth = split
-    models = [LogisticRegression(C=c, max_iter=400).fit(normalize(features).numpy(), labels) for c in (3, 20, 150)]
-    return max(((percent(m.predict(normalize(test).numpy()), truth), m) for m in models), key=lambda pair: pair[0])
+    features, labels, test, truth = unit_length(split)
+    models = [LogisticRegression(C=c, max_iter=400).fit(features.numpy(), labels) for c in (3, 20, 150)]
+    return max(((percent(m.predict(test.numpy()), truth), m) for m in models), key=lambda pair: pair[0])
 
 
 def core_accuracy(

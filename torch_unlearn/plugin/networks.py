@@ -100,7 +100,7 @@ class ImageClassifier(LightningModule):
     def _split(self, batch: Any) -> tuple[Tensor, Tensor]:
         images, labels = (batch[place] for place in places(batch, *self._keys()))
         # Soft labels, as from mixup, stay as they are.
-        return self._fit(images), labels if labels.numel() > len(images) else labels.reshape(-1).long()
+        return images, labels if labels.numel() > len(images) else labels.reshape(-1).long()
 
     def _augment(self, images: Tensor) -> Tensor:
         """On whole batches, which costs far less than a transform of each example."""
@@ -118,7 +118,7 @@ class ImageClassifier(LightningModule):
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         images, labels = self._split(batch)
-        return nn.functional.cross_entropy(self(self._augment(images)), labels)
+        return nn.functional.cross_entropy(self(self._augment(self._fit(images))), labels)
 
     def validation_step(self, batch: Any, batch_idx: int) -> None:
         images, labels = self._split(batch)

@@ -166,12 +166,12 @@ class Erasure:
         counts["unverified"] = (0 if self.verified else len(self.unused)) + len(self.unverified_subjects)
         with self.ledger.transaction() as db:
             self.number = self.ledger.log(db, "forget", self.entry, counts, self.record.layout, done)
-            layouts.blank(db, self.record.layout, self._named[0])
+            layouts.blank(db, self.record.layout, self.layout, self._named[0])
             # Recorded under their names too, the request makes those files stale wherever they are used.
             for alias in {alias.ledger.dataset: alias for alias in self._elsewhere(self.entry)}.values():
                 entry = translate(self.entry, *self._named, self.ledger, alias.ledger)
                 alias.ledger.log(db, "forget", entry, counts, alias.record.layout, done=False)
-                layouts.blank(db, alias.record.layout, self._named[0])
+                layouts.blank(db, alias.record.layout, alias.layout, self._named[0])
         for listener in list(LISTENERS):
             listener.on_erasure(self.ledger.path)
 

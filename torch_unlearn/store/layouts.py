@@ -29,11 +29,7 @@ def store(ledger: Ledger, checks: Layout) -> str:
 
 def read(ledger: Ledger, name: str | None) -> Layout | None:
     with ledger.transaction() as db:
-        return _read(db, name)
-
-
-def _read(db: sqlite3.Connection, name: str | None) -> Layout | None:
-    row = db.execute("SELECT checks FROM layouts WHERE id = ?", (name,)).fetchone()
+        row = db.execute("SELECT checks FROM layouts WHERE id = ?", (name,)).fetchone()
     return None if row is None else np.frombuffer(row[0], dtype=np.uint8)
 
 
@@ -43,8 +39,8 @@ def agree(first: Layout, second: Layout) -> bool:
     return not ((first != second) & (first != 0) & (second != 0)).any()
 
 
-def blank(db: sqlite3.Connection, name: str | None, erased: list[Id]) -> None:
-    if (checks := _read(db, name)) is not None:
+def blank(db: sqlite3.Connection, name: str | None, checks: Layout | None, erased: list[Id]) -> None:
+    if checks is not None:
         checks, size = checks.copy(), len(checks)
         checks[[k for k in erased if isinstance(k, int) and 0 <= k < size]] = 0
         db.execute("UPDATE layouts SET checks = ? WHERE id = ?", (checks.tobytes(), name))

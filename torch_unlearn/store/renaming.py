@@ -8,6 +8,7 @@ from pathlib import Path
 
 from torch_unlearn.core.ids import Id, keys
 from torch_unlearn.errors import UnlearningError
+from torch_unlearn.store import layouts
 from torch_unlearn.store.catalogue import Catalogue, mend_command
 from torch_unlearn.store.ledger import Digests, Erased, Ledger
 from torch_unlearn.store.record import Manifest, Record
@@ -45,6 +46,7 @@ class Alias:
     record: Record
     ledger: Ledger
     core: Digests
+    layout: layouts.Layout | None
 
     def __str__(self) -> str:
         return (
@@ -68,9 +70,8 @@ def aliases(ledger: Ledger, manifest: Manifest, ids: list[Id], subjects: list[Id
             with contextlib.suppress(UnlearningError):
                 _, record = open_checkpoint(entry.path)
                 if _same_data(manifest, record.manifest):
-                    yield Alias(
-                        entry.path, record, other, ledger.digests(record.manifest.ids, record.manifest.subjects)
-                    )
+                    core = ledger.digests(record.manifest.ids, record.manifest.subjects)
+                    yield Alias(entry.path, record, other, core, layouts.read(other, record.layout))
 
 
 def translate(entry: Erased, ids: list[Id], subjects: list[Id], source: Ledger, target: Ledger) -> Erased:
