@@ -7,11 +7,13 @@ import sqlite3
 from pathlib import Path
 
 import pytest
+import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from tests import helpers as h
 from torch_unlearn import LinearProbe, PendingError, UnlearningDataModule, export_checkpoint, unlearn_checkpoint
 from torch_unlearn.checkpoint.status import status
+from torch_unlearn.store import files
 
 CKPT = "run/model.ckpt"
 FORK = multiprocessing.get_context("fork")
@@ -100,3 +102,17 @@ def test_processes_that_forget_at_once_all_take_effect():
         child.join()
     model.head.unlearn(request)
     assert [child.exitcode for child in children] == [0] * 6 and h.same(h.weights(CKPT), model)
+
+
+def test_a_checkpoint_that_is_replaced_while_it_is_read_is_read_whole(monkeypatch):
+    h.saved()
+    model = h.saved(path="new/model.ckpt", root="new", budget=60)[1]
+    from_file, waiting = torch.UntypedStorage.from_file, [Path("new/model.ckpt")]
+
+    def replace_first(*arguments):
+        if waiting:
+            waiting.pop().replace(CKPT)
+        return from_file(*arguments)
+
+    monkeypatch.setattr(torch.UntypedStorage, "from_file", replace_first)
+    assert h.same(dict(files.load(Path(CKPT))["state_dict"]), model) and not waiting

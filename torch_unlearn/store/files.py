@@ -29,12 +29,28 @@ def load(path: Path) -> Any:
         found = "is a folder" if path.is_dir() else "is an export" if path.exists() else "is no file"
         raise UnlearningError(f"{path} {found}. Pass the path of a checkpoint, which `torch-unlearn status` lists.")
     try:
-        return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        return _map(path)
     except Exception as error:
         unsafe = "Unsupported global" in str(error)
         cause = "holds objects that are unsafe to load" if unsafe else "is cut short, damaged or another kind of file"
         cause = "may not be read by this user" if isinstance(error, PermissionError) else cause
         raise UnlearningError(f"{path} cannot be read as a checkpoint: it {cause}. It was left as it is.") from error
+
+
+def _map(path: Path) -> Any:
+    """torch opens the path once for the index and once for the tensors, so a file replaced meanwhile is read again."""
+    while True:
+        # While the file is held open, no new one can take its inode.
+        with path.open("rb") as held:
+            before = os.fstat(held.fileno())
+            try:
+                checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+            except Exception:
+                if os.path.samestat(before, path.stat()):
+                    raise
+            else:
+                if os.path.samestat(before, path.stat()):
+                    return checkpoint
 
 
 def serialize(checkpoint: dict[str, Any]) -> io.BytesIO:
