@@ -6,7 +6,7 @@ python recipes/fashion_mnist.py [--root FOLDER] [--encoder timm/resnet18.a1_in1k
 import argparse
 
 from torch_unlearn import PretrainedEncoder, UnlearningError, vision_dataset
-from torch_unlearn.cli.demo import hush, walk_through
+from torch_unlearn.cli.demo import quiet_lightning, walk_through
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("--root", default="datasets", help="a folder of IDX files, or where torchvision downloads to")
@@ -14,7 +14,7 @@ parser.add_argument("--encoder", help="a timm/ or torchvision/ name (default: th
 parser.add_argument("--budget", type=float, default=0.1, help="the core's share of the data")
 options = parser.parse_args()
 
-hush()
+quiet_lightning()
 try:
     train, test = (vision_dataset("FashionMNIST", options.root, train=split) for split in (True, False))
     encoder = PretrainedEncoder(options.encoder, size=64) if options.encoder else None

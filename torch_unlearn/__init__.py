@@ -25,10 +25,10 @@ if TYPE_CHECKING:
     from torch_unlearn.data.images import vision_dataset as vision_dataset
     from torch_unlearn.errors import PendingError as PendingError
     from torch_unlearn.errors import UnlearningError as UnlearningError
-    from torch_unlearn.plugin.callback import SelectiveSampling as SelectiveSampling
-    from torch_unlearn.plugin.datamodule import UnlearningDataModule as UnlearningDataModule
-    from torch_unlearn.plugin.networks import ImageClassifier as ImageClassifier
-    from torch_unlearn.plugin.probe import LinearProbe as LinearProbe
+    from torch_unlearn.lightning.callback import SelectiveSampling as SelectiveSampling
+    from torch_unlearn.lightning.datamodule import UnlearningDataModule as UnlearningDataModule
+    from torch_unlearn.lightning.networks import ImageClassifier as ImageClassifier
+    from torch_unlearn.lightning.probe import LinearProbe as LinearProbe
 
 __version__ = "0.2.0"
 
@@ -49,10 +49,10 @@ _MODULES = {
     "data.encoders": ["PretrainedEncoder"],
     "data.images": ["ImageFolder", "vision_dataset"],
     "errors": ["PendingError", "UnlearningError"],
-    "plugin.callback": ["SelectiveSampling"],
-    "plugin.datamodule": ["UnlearningDataModule"],
-    "plugin.networks": ["ImageClassifier"],
-    "plugin.probe": ["LinearProbe"],
+    "lightning.callback": ["SelectiveSampling"],
+    "lightning.datamodule": ["UnlearningDataModule"],
+    "lightning.networks": ["ImageClassifier"],
+    "lightning.probe": ["LinearProbe"],
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}
 __all__ = sorted(_HOMES)

@@ -14,7 +14,7 @@ from sklearn.exceptions import ConvergenceWarning
 
 from recipes.benchmarks import accuracy, attack, capacity, costs, networks, scale
 from recipes.benchmarks.shared import Data
-from torch_unlearn.cli.demo import hush
+from torch_unlearn.cli.demo import quiet_lightning
 
 SECTIONS = {
     "accuracy": lambda data, options: accuracy.run(data.all_features(), options.seeds),
@@ -37,7 +37,7 @@ options = parser.parse_args()
 if unknown := set(options.sections) - set(SECTIONS):
     parser.error(f"unknown sections: {', '.join(unknown)}")
 
-hush()
+quiet_lightning()
 warnings.simplefilter("ignore", ConvergenceWarning)
 print(f"{platform.machine()}, {os.cpu_count()} cores, torch {torch.__version__}, {torch.get_num_threads()} threads")
 for name in options.sections or SECTIONS:

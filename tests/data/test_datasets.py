@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.data import IterableDataset, TensorDataset
 
 from tests import helpers as h
-from tests.plugin.variants import Noisy
+from tests.lightning.variants import Noisy
 from torch_unlearn import (
     ImageFolder,
     LinearProbe,
@@ -170,7 +170,7 @@ def test_a_folder_takes_subjects_from_a_csv():
     table.write_bytes(
         b"\xef\xbb\xbfOwners;\r\n\r\nSubject;File\r\nann ;cat\\0.png\r\nbo;pets/dog/0.PNG\r\ncy;dog/gone.png\r\n"
     )
-    assert UnlearningDataModule(ImageFolder("pets", table)).source.roster.subjects == ["ann", "bo"]
+    assert UnlearningDataModule(ImageFolder("pets", table)).source.dataset_ids.subjects == ["ann", "bo"]
     table.write_text("subject,file\nJose\u0301,cat/0.png\nJos\u00e9,dog/0.png", encoding="utf-8")
     assert ImageFolder("pets", table).subjects == ["Jos\u00e9"] * 2
     for text, cause in (

@@ -28,7 +28,7 @@ def test_a_rerun_leaves_erased_examples_out_and_says_so(caplog, monkeypatch):
     with pytest.raises(UnlearningError, match="Pass `subjects`"):
         h.fit(ids=h.names())
     with caplog.at_level("INFO", logger="lightning.pytorch"):
-        rerun = h.fit(ids=h.names(), subjects=data.source.roster.subjects, budget=120)[2]
+        rerun = h.fit(ids=h.names(), subjects=data.source.dataset_ids.subjects, budget=120)[2]
     assert set(range(120)) - set(rerun.queried_indices) == {0, 1, 2, 18, 19} and "Leaving out 5" in caplog.text
     assert LEDGER.stat().st_mode & 0o777 == 0o600 and not any(
         word in LEDGER.read_bytes() for word in (b"img_", b"person")

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from torch_unlearn.audit.lab import Positions
-from torch_unlearn.core.ids import words
+from torch_unlearn.core.ids import id_hashes
 from torch_unlearn.data.batches import Batches
 from torch_unlearn.data.classes import Numbering
 from torch_unlearn.data.encoders import eval_mode
 from torch_unlearn.data.rows import places
 from torch_unlearn.data.source import Source
 from torch_unlearn.errors import UnlearningError
-from torch_unlearn.plugin.run import Run
+from torch_unlearn.lightning.run import Run
 from torch_unlearn.store.record import Manifest
 
 
@@ -47,13 +47,13 @@ class NetworkLearner:
 
     def test(self) -> tuple[Tensor, Tensor]:
         assert self.held_out is not None
-        return self._predict(self.held_out, range(len(self.held_out.roster.ids)))
+        return self._predict(self.held_out, range(len(self.held_out.dataset_ids.ids)))
 
     def _predict(self, source: Source, indices: Sequence[int]) -> tuple[Tensor, Tensor]:
         model, data, trainer = self.run.model, self.run.data, self.run.trainer
-        ids = [source.roster.ids[index] for index in indices]
+        ids = [source.dataset_ids.ids[index] for index in indices]
         numbering = Numbering(self.survivors.classes)
-        batches = Batches(source.rows, indices, ids, words(ids), numbering, collate=data.collate_fn)
+        batches = Batches(source.rows, indices, ids, id_hashes(ids), numbering, collate=data.collate_fn)
         scores, labels = [], []
         trainer.strategy.model_to_device()
         with eval_mode(model), torch.no_grad(), trainer.precision_plugin.forward_context():

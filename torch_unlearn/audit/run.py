@@ -16,7 +16,7 @@ from torch_unlearn.audit.conclusion import conclude
 from torch_unlearn.audit.membership import FEWEST_REFERENCES, measure_membership
 from torch_unlearn.audit.page import render
 from torch_unlearn.audit.survivors import Survivors, read_survivors
-from torch_unlearn.checkpoint.opening import Build, Opened, PathLike, rehearsal, revive
+from torch_unlearn.checkpoint.opening import Build, Opened, PathLike, build_throwaway, restore_run
 from torch_unlearn.checkpoint.verify import CannotCompare, compare
 from torch_unlearn.core.limits import check_count
 from torch_unlearn.core.receipt import Capacity
@@ -66,9 +66,9 @@ def audit_checkpoint(
     opened.refuse_stale()
     rounds = rounds or (_PROBE_ROUNDS if opened.record.probe else _NETWORK_ROUNDS)
     with isolated(), _quiet():
-        built = rehearsal(build)
+        built = build_throwaway(build)
         verification = _verify(opened, built)
-        survivors = read_survivors(revive(opened, built, None), opened.ledger)
+        survivors = read_survivors(restore_run(opened, built, None), opened.ledger)
         report = {
             "run": _describe(opened, opened.ledger, survivors, type(built[1]).__name__),
             "settings": {"references": references, "rounds": rounds, "seed": seed},

@@ -17,9 +17,9 @@ from torch_unlearn.data.embedding import Embedded, embed
 from torch_unlearn.data.encoders import BuiltinEncoder
 from torch_unlearn.data.source import Source
 from torch_unlearn.errors import UnlearningError
-from torch_unlearn.plugin import preflight
-from torch_unlearn.plugin.run import Run
-from torch_unlearn.plugin.selection import surviving_indices
+from torch_unlearn.lightning import preflight
+from torch_unlearn.lightning.run import Run
+from torch_unlearn.lightning.selection import surviving_indices
 from torch_unlearn.store import layouts
 from torch_unlearn.store.ledger import Ledger
 from torch_unlearn.store.record import Manifest
@@ -41,7 +41,7 @@ def read_survivors(run: Run, ledger: Ledger) -> Survivors:
     source, manifest, device = run.data.source, run.current.manifest, run.trainer.strategy.root_device
     indices = _indices(source, manifest, ledger)
     sampler = _frozen_sampler(run, len(indices))
-    ids = [source.roster.ids[index] for index in indices]
+    ids = [source.dataset_ids.ids[index] for index in indices]
     embedded = _embed(run, source, indices)
     limit = None if run.probe is None else run.probe.num_classes
     labels, classes = number_labels(embedded.labels, ids, manifest.classes or source.rows.folder_classes, limit)
@@ -55,9 +55,11 @@ def read_survivors(run: Run, ledger: Ledger) -> Survivors:
     elif held_out is None:
         learner = ProbeLearner(pool, count)
     else:
-        test, numbering = _embed(run, held_out, list(range(len(held_out.roster.ids)))), Numbering(classes)
+        test, numbering = _embed(run, held_out, list(range(len(held_out.dataset_ids.ids)))), Numbering(classes)
         numbers = [numbering(label) if isinstance(label, str) else label for label in test.labels]
-        learner = ProbeLearner(pool, count, (test.rows, number_labels([*numbers], held_out.roster.ids, None, count)[0]))
+        learner = ProbeLearner(
+            pool, count, (test.rows, number_labels([*numbers], held_out.dataset_ids.ids, None, count)[0])
+        )
     places = {key: place for place, key in enumerate(keys(ids))}
     core = np.array([places[key] for key in keys(manifest.ids)], dtype=np.int64)
     return Survivors(Lab(pool, sampler, learner), core, [*(classes or ()), *[None] * count][:count], tested_on)
@@ -65,9 +67,9 @@ def read_survivors(run: Run, ledger: Ledger) -> Survivors:
 
 def _indices(source: Source, manifest: Manifest, ledger: Ledger) -> list[int]:
     # In a dataset that has shifted, an erased example may stand at a surviving index, so this comes before the pass.
-    if source.roster.positional:
-        layouts.refuse_shifted(ledger, np.zeros(len(source.roster.ids), dtype=np.uint8))
-    indices = surviving_indices(ledger, source.roster)
+    if source.dataset_ids.positional:
+        layouts.refuse_shifted(ledger, np.zeros(len(source.dataset_ids.ids), dtype=np.uint8))
+    indices = surviving_indices(ledger, source.dataset_ids)
     if len(indices) < _FEWEST_SURVIVORS:
         raise UnlearningError(
             f"Only {len(indices)} examples have not been erased, and the audit simulates on at least "

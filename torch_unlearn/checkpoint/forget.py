@@ -5,7 +5,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from torch_unlearn.checkpoint.opening import Build, Opened, PathLike, call_build, revive
+from torch_unlearn.checkpoint.opening import Build, Opened, PathLike, call_build, restore_run
 from torch_unlearn.core.ids import as_ids
 from torch_unlearn.core.receipt import Receipt
 from torch_unlearn.store.catalogue import Catalogue
@@ -40,7 +40,7 @@ def unlearn_checkpoint(
     indices, ids, subjects = as_ids(indices, "indices"), as_ids(ids), as_ids(subjects, "subjects")
     opened = Opened.at(path, ledger)
     built = None if build is None else call_build(build)
-    roster = None if built is None else built[2].source.roster
+    roster = None if built is None else built[2].source.dataset_ids
 
     def check(catalogue: Catalogue) -> Erasure:
         entries = catalogue.entries() if dry_run else catalogue.sweep()
@@ -72,24 +72,26 @@ def unlearn_checkpoint(
 
 
 def _retrain(opened: Opened, built: tuple[Any, Any, Any], erasure: Erasure, purge: bool) -> Receipt:
-    from torch_unlearn.plugin import repeat
-    from torch_unlearn.plugin.forgetting import Forgetting
+    from torch_unlearn.lightning import repeat
+    from torch_unlearn.lightning.forgetting import Forgetting
 
     trainer, model, data = built
     repeat.check_schedule(trainer, data, opened.record)
     if changed := repeat.changed_hyperparameters(model, opened.checkpoint):
         warnings.warn(f"The model is retrained with other hyperparameters: {'; '.join(changed)}.", stacklevel=3)
-    return Forgetting(revive(opened, built, erasure.catalogue), opened.path).carry_out([erasure], erasure.keep, purge)
+    return Forgetting(restore_run(opened, built, erasure.catalogue), opened.path).carry_out(
+        [erasure], erasure.keep, purge
+    )
 
 
 def reselect_checkpoint(path: PathLike, build: Build, *, ledger: PathLike | None = None) -> list[str]:
     """Select a new core from all that was not erased and train anew. Return the files replaced or deleted."""
-    from torch_unlearn.plugin.forgetting import Forgetting
+    from torch_unlearn.lightning.forgetting import Forgetting
 
     opened, built = Opened.at(path, ledger), call_build(build)
     catalogue = opened.catalogue()
     with catalogue.ledger.lock():
         opened.refresh()
         catalogue.notice(opened.path, opened.checkpoint, opened.record)
-        run = revive(opened, built, catalogue)
+        run = restore_run(opened, built, catalogue)
         return Forgetting(run, opened.path).reselect(run.data.source)

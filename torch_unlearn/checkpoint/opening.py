@@ -15,7 +15,7 @@ from torch_unlearn.store.record import Record
 from torch_unlearn.store.stale import open_checkpoint
 
 if TYPE_CHECKING:
-    from torch_unlearn.plugin.run import Run
+    from torch_unlearn.lightning.run import Run
 
 PathLike = str | os.PathLike[str]
 Build = Callable[[], tuple[Any, Any, Any]]
@@ -68,7 +68,7 @@ def call_build(build: Build) -> tuple[Any, Any, Any]:
     from lightning.pytorch import LightningModule, Trainer
 
     from torch_unlearn.data.seeding import isolated
-    from torch_unlearn.plugin.datamodule import UnlearningDataModule
+    from torch_unlearn.lightning.datamodule import UnlearningDataModule
 
     if not callable(build):
         raise UnlearningError("`build` must be the function itself, not what it returns. Leave out the parentheses.")
@@ -82,9 +82,9 @@ def call_build(build: Build) -> tuple[Any, Any, Any]:
     return built[0], built[1], built[2]
 
 
-def rehearsal(build: Build) -> tuple[Any, Any, Any]:
+def build_throwaway(build: Build) -> tuple[Any, Any, Any]:
     """New objects for fits that are thrown away, with their logging turned off."""
-    from torch_unlearn.plugin.saving import silence
+    from torch_unlearn.lightning.saving import silence
 
     trainer, model, data = call_build(build)
     if data.custody.run is not None:
@@ -96,10 +96,10 @@ def rehearsal(build: Build) -> tuple[Any, Any, Any]:
     return trainer, model, data
 
 
-def revive(opened: Opened, built: tuple[Any, Any, Any], catalogue: Catalogue | None) -> "Run":
+def restore_run(opened: Opened, built: tuple[Any, Any, Any], catalogue: Catalogue | None) -> "Run":
     """The checkpoint's run, ready to be trained again with the objects that `build` gave."""
-    from torch_unlearn.plugin import repeat
-    from torch_unlearn.plugin.probe import LinearProbe
+    from torch_unlearn.lightning import repeat
+    from torch_unlearn.lightning.probe import LinearProbe
 
     (trainer, model, data), record = built, opened.record
     if trainer.world_size > 1:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from torch_unlearn.checkpoint.opening import Build, Opened, PathLike, rehearsal, revive
+from torch_unlearn.checkpoint.opening import Build, Opened, PathLike, build_throwaway, restore_run
 from torch_unlearn.core.classifier import CoreSetClassifier
 from torch_unlearn.core.stored import unpack
 from torch_unlearn.errors import UnlearningError
@@ -22,7 +22,7 @@ def verify_checkpoint(path: PathLike, build: Build | None = None, *, ledger: Pat
     """
     opened = Opened.at(path, ledger)
     opened.refuse_stale()
-    return compare(opened, None if opened.record.probe or build is None else rehearsal(build))
+    return compare(opened, None if opened.record.probe or build is None else build_throwaway(build))
 
 
 class CannotCompare(UnlearningError):
@@ -32,7 +32,7 @@ class CannotCompare(UnlearningError):
 
 
 def compare(opened: Opened, built: tuple[Any, Any, Any] | None) -> bool:
-    """The comparison itself. `built` comes from `rehearsal`."""
+    """The comparison itself. `built` comes from `build_throwaway`."""
     if opened.record.probe:
         return _verify_probe(opened)
     if opened.record.resumed:
@@ -83,10 +83,10 @@ def _verify_probe(opened: Opened) -> bool:
 
 
 def _verify_network(opened: Opened, built: tuple[Any, Any, Any]) -> bool:
-    from torch_unlearn.plugin import repeat
-    from torch_unlearn.plugin.saving import dump
+    from torch_unlearn.lightning import repeat
+    from torch_unlearn.lightning.saving import dump
 
-    run = revive(opened, built, None)
+    run = restore_run(opened, built, None)
     trainer, data, step = run.trainer, run.data, opened.checkpoint["global_step"]
     conditions = repeat.conditions(trainer, data)
     # Most releases leave the bits alone, so another one is worth the refit.

@@ -29,7 +29,7 @@ def _parse(config: str, overrides: list[str]) -> Any:
     from lightning.pytorch import LightningModule
     from lightning.pytorch.cli import LightningCLI
 
-    from torch_unlearn.plugin.datamodule import UnlearningDataModule
+    from torch_unlearn.lightning.datamodule import UnlearningDataModule
 
     if not Path(config).is_file():
         raise UnlearningError(f"There is no config at {config}. Check the path.")

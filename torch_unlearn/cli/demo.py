@@ -18,9 +18,9 @@ from torch_unlearn.core.general_bbq import GeneralBBQ
 from torch_unlearn.core.samplers import Uniform
 from torch_unlearn.data.encoders import encode
 from torch_unlearn.errors import require
-from torch_unlearn.plugin.callback import SelectiveSampling
-from torch_unlearn.plugin.datamodule import UnlearningDataModule
-from torch_unlearn.plugin.probe import LinearProbe
+from torch_unlearn.lightning.callback import SelectiveSampling
+from torch_unlearn.lightning.datamodule import UnlearningDataModule
+from torch_unlearn.lightning.probe import LinearProbe
 from torch_unlearn.store.probe_file import state_digest
 
 
@@ -96,7 +96,7 @@ def walk_through(train: Any, test: Any, encoder: nn.Module | None, budget: float
     )
 
 
-def hush() -> None:
+def quiet_lightning() -> None:
     """Keep Lightning's tips out of a short report."""
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", module="lightning")
@@ -104,7 +104,7 @@ def hush() -> None:
 
 def run_demo() -> Report:
     pixels, digits = require("sklearn.datasets", "demo").load_digits(return_X_y=True)
-    hush()
+    quiet_lightning()
     images = TensorDataset(torch.tensor(pixels, dtype=torch.float32).view(-1, 1, 8, 8) / 16, torch.tensor(digits))
     train, test = torch.utils.data.random_split(images, [0.75, 0.25], torch.Generator().manual_seed(0))
     return walk_through(train, test, None, 0.1, progress=False)

@@ -49,7 +49,7 @@ class BBQ:
         queried: list[int] = []
         for rank in range(pool.group.size):
             if rank == pool.group.rank:
-                queried += [pool.share.start + place for place in _scan(pool, inverse, threshold)]
+                queried += [pool.shard.start + place for place in _scan(pool, inverse, threshold)]
             queried, inverse = pool.group.gather((queried, inverse.cpu()))[rank]
             inverse = inverse.to(pool.device)
         return torch.tensor(queried, dtype=torch.int64)

@@ -45,18 +45,18 @@ class GeneralBBQ(Budgeted):
         for stage, size in enumerate(_stage_sizes(len(stages[0]), budget)):
             due[stages[-1]] = _QUERIED
             ranker.learn(stages[-1])
-            awake = (due[pool.share] <= stage).nonzero()[:, 0]
+            awake = (due[pool.shard] <= stage).nonzero()[:, 0]
             if sum(pool.group.gather(len(awake))) < size:
-                awake = (due[pool.share] < _QUERIED).nonzero()[:, 0]
+                awake = (due[pool.shard] < _QUERIED).nonzero()[:, 0]
             margins = ranker.margins(awake)
             contenders, priorities = _contenders(ranker, awake, margins, size)
-            mine = awake[contenders] + pool.share.start
+            mine = awake[contenders] + pool.shard.start
             table = pool.group.cat(torch.stack((mine.double(), priorities, margins[contenders]), 1))
             table = table[ties[table[:, 0].long()].argsort()]
             table = table[table[:, 1].argsort(stable=True)[:size]]
             stages.append(table[:, 0].long())
             rest = (margins - 2 * table[:, 2].max()).div_(REST_STEP * ranker.cap).clamp_(0, LONGEST_REST)
-            due[awake + pool.share.start] = rest.long() + stage + 1
+            due[awake + pool.shard.start] = rest.long() + stage + 1
         return torch.cat(stages)
 
 

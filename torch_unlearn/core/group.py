@@ -15,7 +15,7 @@ class Group:
         self.size = dist.get_world_size() if distributed else 1
         self.rank = dist.get_rank() if distributed else 0
 
-    def share(self, count: int) -> slice:
+    def shard(self, count: int) -> slice:
         """This rank's part of `count` things."""
         return slice(count * self.rank // self.size, count * (self.rank + 1) // self.size)
 
@@ -34,11 +34,11 @@ class Group:
         parts = self.gather(tensor.cpu().numpy())
         return torch.cat([torch.from_numpy(part) for part in parts]).to(tensor.device)
 
-    def each(self, work: Callable[[], T]) -> T:
+    def on_all_ranks(self, work: Callable[[], T]) -> T:
         """Run `work` on every rank. If one fails, all do, so that none is left waiting."""
         return self._attempt(work, True)
 
-    def lead(self, work: Callable[[], T]) -> T:
+    def on_rank_zero(self, work: Callable[[], T]) -> T:
         """Run `work` on rank 0 alone, and give its result or its error to every rank."""
         return self.gather(self._attempt(work, self.rank == 0))[0]
 

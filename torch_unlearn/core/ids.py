@@ -119,7 +119,7 @@ def mix(values: NDArray[np.uint64], seed: int) -> NDArray[np.uint64]:
     return words ^ (words >> np.uint64(31))
 
 
-def words(ids: list[Id]) -> NDArray[np.uint64]:
+def id_hashes(ids: list[Id]) -> NDArray[np.uint64]:
     """A 64-bit word for each id, to be passed through `mix`."""
     if ids and _all_ints(ids) and int(min(ids)) >= 0 and int(max(ids)) < 2**63:
         return np.array(ids, dtype=np.uint64)
@@ -138,7 +138,7 @@ def encode(k: Id) -> bytes:
     return str(k).encode(errors="surrogatepass")
 
 
-def _loose(k: Id) -> Id:
+def loose_form(k: Id) -> Id:
     if isinstance(k, int):
         return k
     text = unicodedata.normalize("NFKC", k).casefold().strip().replace("\\", "/")
@@ -154,12 +154,12 @@ class Lookalikes:
         self._texts: dict[Id, list[Id]] = {}
         for k in () if _all_ints(known) else known:
             if isinstance(k, str):
-                self._texts.setdefault(_loose(k), []).append(k)
+                self._texts.setdefault(loose_form(k), []).append(k)
         self.numeric = not self._texts
 
     def discard(self, k: Id) -> None:
         if isinstance(k, str):
-            loose = _loose(k)
+            loose = loose_form(k)
             self._texts[loose].remove(k)
             if not self._texts[loose]:
                 del self._texts[loose]
@@ -170,7 +170,7 @@ class Lookalikes:
         return next((sorted(group) for group in self._texts.values() if len(group) > 1), [])
 
     def match(self, k: Id) -> Id | None:
-        loose = _loose(k)
+        loose = loose_form(k)
         while True:
             if loose in self._texts:
                 return self._texts[loose][0]

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from torch_unlearn.core import fixed
 from torch_unlearn.core.group import ALONE, Group
-from torch_unlearn.core.ids import Id, mix, words
+from torch_unlearn.core.ids import Id, id_hashes, mix
 from torch_unlearn.core.limits import check_features
 from torch_unlearn.errors import UnlearningError, some
 
@@ -33,21 +33,22 @@ class Pool:
     rows: Tensor
     device: torch.device
     group: Group = ALONE
+    subjects: list[Id] | None = None
 
     def __len__(self) -> int:
         return len(self.ids)
 
     @property
-    def share(self) -> slice:
-        return self.group.share(len(self))
+    def shard(self) -> slice:
+        return self.group.shard(len(self))
 
     @cached_property
-    def words(self) -> NDArray[np.uint64]:
-        return words(self.ids)
+    def hashes(self) -> NDArray[np.uint64]:
+        return id_hashes(self.ids)
 
     def shuffled(self, seed: int) -> Tensor:
         """All positions, ordered by a seeded hash of their ids. Two examples keep their order in any pool."""
-        return torch.from_numpy(np.argsort(mix(self.words, seed))).to(self.device)
+        return torch.from_numpy(np.argsort(mix(self.hashes, seed))).to(self.device)
 
     def features(self, positions: Tensor | None = None) -> Tensor:
         """The features of some examples or of all, in float64."""
@@ -57,8 +58,8 @@ class Pool:
         """The rows at `positions`, from whichever rank has them. Every rank must ask for the same."""
         if self.group.size == 1:
             return self.local(positions)
-        mine = (positions >= self.share.start) & (positions < self.share.stop)
-        rows = self.group.cat(self.local(positions[mine] - self.share.start))
+        mine = (positions >= self.shard.start) & (positions < self.shard.stop)
+        rows = self.group.cat(self.local(positions[mine] - self.shard.start))
         return rows[self.group.cat(mine.nonzero()[:, 0]).argsort()]
 
     def local(self, index: Tensor) -> Tensor:
@@ -67,7 +68,7 @@ class Pool:
 
     def whole(self) -> "Pool":
         """The same pool with every row on every rank."""
-        return Pool(self.ids, self.labels, self.group.cat(self.rows), self.device)
+        return Pool(self.ids, self.labels, self.group.cat(self.rows), self.device, subjects=self.subjects)
 
 
 def allocate(count: int, features: int, device: torch.device) -> Tensor:
@@ -121,13 +122,13 @@ def check_finite(rows: Tensor, ids: list[Id]) -> None:
         )
 
 
-def seating(id_words: NDArray[np.uint64]) -> NDArray[np.int64]:
+def seating(hashes: NDArray[np.uint64]) -> NDArray[np.int64]:
     """A (batches, BATCH) table of positions, with -1 for an empty seat.
 
     Floating-point kernels can round differently with the shape of a batch and with a row's place in it. Here the
     shape is fixed and an example's seat follows from its id, so its result cannot depend on the other examples.
     """
-    seats = (mix(id_words, 0) % np.uint64(BATCH)).astype(np.int64)
+    seats = (mix(hashes, 0) % np.uint64(BATCH)).astype(np.int64)
     order = np.argsort(seats, kind="stable")
     table = np.full((np.bincount(seats, minlength=1).max(), BATCH), -1)
     table[rank_in_run(seats[order]), seats[order]] = order

@@ -90,7 +90,7 @@ class OracleRanker:
 
     def _seated(self, index: Tensor, measure: Callable[[Tensor], Tensor]) -> Tensor:
         values = torch.empty(len(index), dtype=torch.float64, device=self.pool.device)
-        table = torch.from_numpy(seating(self.pool.words[self.pool.share][index.cpu().numpy()]))
+        table = torch.from_numpy(seating(self.pool.hashes[self.pool.shard][index.cpu().numpy()]))
         for seats in table.to(index.device):
             measured = measure(fixed.dequantize(self.pool.local(index[seats])))
             values[seats[seats >= 0]] = measured[seats >= 0].double()

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from torch_unlearn.core.fixed import full_precision
+from torch_unlearn.core.ids import Id
 from torch_unlearn.core.limits import check_core, check_count
 from torch_unlearn.core.pool import Pool
 from torch_unlearn.errors import UnlearningError
@@ -74,7 +75,7 @@ class Uniform(Budgeted):
         return pool.shuffled(self.seed)[:budget]
 
 
-def resolve(sampler: Sampler, count: int) -> Sampler:
+def resolve(sampler: Sampler, count: int, subjects: list[Id] | None = None) -> Sampler:
     if isinstance(sampler, type) or not (hasattr(sampler, "resolve") and hasattr(sampler, "select")):
         raise UnlearningError(f"{sampler!r} is not a sampler. Pass one such as GeneralBBQ(budget=0.1).")
     return sampler.resolve(count)

@@ -14,19 +14,19 @@ from torch_unlearn.core.ids import Id, mix
 from torch_unlearn.data.classes import Numbering
 from torch_unlearn.data.encoders import Encoder, image_tensor, prepare
 from torch_unlearn.data.rows import Rows, places
-from torch_unlearn.data.seeding import Dice
+from torch_unlearn.data.seeding import SeededCalls
 from torch_unlearn.errors import UnlearningError
 
 
-class Ticket(NamedTuple):
+class EpochBatch(NamedTuple):
     """Asks for one batch. It carries the epoch, so that persistent workers need not be told."""
 
     epoch: int
     slots: list[int]
 
 
-def epoch_words(id_words: NDArray[np.uint64], seed: int, epoch: int) -> NDArray[np.uint64]:
-    return mix(mix(id_words, seed), epoch)
+def epoch_hashes(hashes: NDArray[np.uint64], seed: int, epoch: int) -> NDArray[np.uint64]:
+    return mix(mix(hashes, seed), epoch)
 
 
 def _stack(rows: list[Any], what: str = "Some examples") -> Any:
@@ -48,20 +48,20 @@ class Batches(Dataset[Any]):
     rows: Rows
     indices: Sequence[int]
     ids: Sequence[Id]
-    words: NDArray[np.uint64]
+    hashes: NDArray[np.uint64]
     numbering: Numbering
     seed: int = 0
     transform: Callable[[Any], Any] | None = None
     collate: Callable[[list[Any]], Any] | None = None
     encoder: Encoder | None = None
-    _reading: Dice = field(default_factory=Dice)
-    _collating: Dice = field(default_factory=Dice)
+    _reading: SeededCalls = field(default_factory=SeededCalls)
+    _collating: SeededCalls = field(default_factory=SeededCalls)
 
     def __len__(self) -> int:
         return len(self.indices)
 
-    def __getitem__(self, item: int | Ticket) -> Any:
-        if isinstance(item, Ticket):
+    def __getitem__(self, item: int | EpochBatch) -> Any:
+        if isinstance(item, EpochBatch):
             return self.__getitems__(item.slots, item.epoch)
         return self._reading.map(self._row, [item], self._seeds([item], 0))[0]
 
@@ -73,7 +73,7 @@ class Batches(Dataset[Any]):
         return self._collating.map(self.collate, [rows], [seeds[0] ^ 1])[0]
 
     def _seeds(self, slots: list[int], epoch: int) -> list[int]:
-        seeds: list[int] = mix(epoch_words(self.words[slots], self.seed, epoch), 1).tolist()
+        seeds: list[int] = mix(epoch_hashes(self.hashes[slots], self.seed, epoch), 1).tolist()
         return seeds
 
     def _row(self, slot: int) -> Any:
@@ -93,12 +93,12 @@ class Batches(Dataset[Any]):
         return row if inputs is original and number is None else self.rows.rebuild(row, inputs, number)
 
 
-class Tickets(DistributedSampler[Ticket]):
+class EpochBatchSampler(DistributedSampler[EpochBatch]):
     """This rank's batches of an epoch. Being a DistributedSampler keeps Lightning from putting in its own."""
 
     def __init__(self, batches: Batches, size: int, shuffle: bool, drop_last: bool, group: Group, epoch: int) -> None:
         super().__init__(batches, group.size, group.rank, shuffle, batches.seed)
-        self.words, self.epoch = batches.words, epoch
+        self.hashes, self.epoch = batches.hashes, epoch
         # BatchNorm cannot train on one example: a lone one is read twice, and a last one joins the batch before it.
         self.count = max(self.num_samples, min(size, 2))
         self.stops = [*range(size, self.count + 1, size)]
@@ -111,12 +111,17 @@ class Tickets(DistributedSampler[Ticket]):
     def __len__(self) -> int:
         return len(self.stops)
 
-    def __iter__(self) -> Iterator[Ticket]:
+    def __iter__(self) -> Iterator[EpochBatch]:
         order = (
-            np.argsort(epoch_words(self.words, self.seed, self.epoch)) if self.shuffle else np.arange(len(self.words))
+            np.argsort(epoch_hashes(self.hashes, self.seed, self.epoch))
+            if self.shuffle
+            else np.arange(len(self.hashes))
         )
         # Ranks must take equal numbers of steps, so the order wraps around to fill the last places.
         mine = np.resize(order, self.count * self.num_replicas)[self.rank :: self.num_replicas].tolist()
         return iter(
-            [Ticket(self.epoch, mine[start:stop]) for start, stop in zip([0, *self.stops], self.stops, strict=False)]
+            [
+                EpochBatch(self.epoch, mine[start:stop])
+                for start, stop in zip([0, *self.stops], self.stops, strict=False)
+            ]
         )

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, Dataset, default_collate
 from tqdm.auto import tqdm
 
 from torch_unlearn.core.fixed import EXTRA, quantize
-from torch_unlearn.core.ids import words
+from torch_unlearn.core.ids import id_hashes
 from torch_unlearn.core.pool import BATCH, allocate, check_finite, seating
 from torch_unlearn.data.encoders import Encoder, encode, prepare
 from torch_unlearn.data.rows import FINGERPRINT, Label, fingerprint
@@ -38,7 +38,7 @@ class _Seated(Dataset[Any]):
 
     def __init__(self, source: Source, indices: list[int], encoder: Encoder) -> None:
         self.source, self.indices, self.encoder = source, indices, encoder
-        self.words = words([source.roster.ids[index] for index in indices])
+        self.hashes = id_hashes([source.dataset_ids.ids[index] for index in indices])
 
     def __getitem__(self, seats: Any) -> Any:
         # A refusal is returned, not raised, or a worker would bury it in a traceback.
@@ -49,7 +49,7 @@ class _Seated(Dataset[Any]):
 
     def _read(self, seats: NDArray[np.int64]) -> Any:
         taken = seats[seats >= 0]
-        examples = self.source.examples([self.indices[place] for place in taken.tolist()], self.words[taken])
+        examples = self.source.examples([self.indices[place] for place in taken.tolist()], self.hashes[taken])
         prints = b"".join(fingerprint(*example) for example in examples)
         inputs = [prepare(self.encoder, inputs) for inputs, _ in examples]
         try:
@@ -126,7 +126,7 @@ def embed(
 ) -> Embedded:
     """The rows, labels and fingerprints of the examples at `indices`, of which there is at least one."""
     reader = _Seated(source, indices, encoder)
-    table = seating(reader.words)
+    table = seating(reader.hashes)
     labels = np.empty(len(indices), dtype=object)
     fingerprints = np.empty((len(indices), FINGERPRINT), dtype=np.uint8)
     loader = DataLoader(reader, None, sampler=list(table), collate_fn=unchanged, generator=torch.Generator(), **loading)
@@ -140,7 +140,7 @@ def embed(
             if block.shape[1] != rows.shape[1]:
                 widths = f"{rows.shape[1] - EXTRA} and {block.shape[1] - EXTRA}"
                 raise UnlearningError(f"Examples have {widths} features. Bring the inputs to one shape.")
-            check_finite(block, [source.roster.ids[indices[place]] for place in places.tolist()])
+            check_finite(block, [source.dataset_ids.ids[indices[place]] for place in places.tolist()])
             rows[torch.from_numpy(places)] = block.to(rows.device)
             labels[places], fingerprints[places] = labels_read, prints
             bar.update(len(places))

@@ -61,15 +61,20 @@ def isolated() -> Iterator[None]:
         restore()
 
 
-class Dice:
+class SeededCalls:
     """Calls a function on each item as if every generator had been seeded first with that item's seed.
 
     Seeding costs more than most reads, so only the generators that were seen in use are seeded. A batch that turns
     out to use another is done again.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *owners: object) -> None:
         self._used: set[int] = set()
+
+    @property
+    def uses_randomness(self) -> bool:
+        """Whether any call so far has drawn from a generator."""
+        return bool(self._used)
 
     def map(self, work: Callable[[Any], T], items: Sequence[Any], seeds: Sequence[int]) -> list[T]:
         states = [generator.get() for generator in _GENERATORS]

@@ -1,7 +1,7 @@
 """A training set with a stable identity for each example."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from torch_unlearn.core import limits
-from torch_unlearn.core.ids import Id, aligned, dataset_ids, key, keys, mix, words
+from torch_unlearn.core.ids import Id, dataset_ids, id_hashes, key, keys, mix
+from torch_unlearn.core.subjects import check_subjects
 from torch_unlearn.data.rows import Label, Rows, check_dataset, fingerprint, is_folder, unwrap
-from torch_unlearn.data.seeding import Dice
+from torch_unlearn.data.seeding import SeededCalls
 from torch_unlearn.errors import UnlearningError, some
 from torch_unlearn.store.record import Manifest
-from torch_unlearn.store.roster import Roster
+from torch_unlearn.store.roster import DatasetIds
 
 _READ_AT_ONCE = 64
 
@@ -55,35 +56,30 @@ class Source:
         base, indices = unwrap(dataset)
         if subjects is None and is_folder(base) and getattr(base, "subjects", None) is not None:
             subjects = [base.subjects[index] for index in indices]
-        if isinstance(subjects, Mapping):
-            by_key = {key(id_): subject for id_, subject in subjects.items()}
-            if missing := [k for k in keys(ids) if k not in by_key]:
-                raise UnlearningError(f"`subjects` has no entry for the ids {some(missing)}. Give each an owner.")
-            subjects = [by_key[k] for k in keys(ids)]
         if subjects is not None:
-            subjects = aligned(_column(dataset, subjects, "subjects"), len(dataset), "subjects")
-        self.roster = Roster(ids, subjects, positional=given is None)
-        self._dice = Dice()
+            subjects = check_subjects(_column(dataset, subjects, "subjects"), ids)
+        self.dataset_ids = DatasetIds(ids, subjects, positional=given is None)
+        self._seeded = SeededCalls()
 
-    def examples(self, indices: Sequence[int], id_words: NDArray[np.uint64]) -> list[tuple[Any, Label]]:
+    def examples(self, indices: Sequence[int], hashes: NDArray[np.uint64]) -> list[tuple[Any, Label]]:
         """Inputs and labels, each read under random state that depends on its id alone."""
-        ids, rows = self.roster.ids, self.rows
-        return self._dice.map(lambda i: rows.split(rows.read(i, ids[i]), ids[i]), indices, mix(id_words, 0).tolist())
+        ids, rows = self.dataset_ids.ids, self.rows
+        return self._seeded.map(lambda i: rows.split(rows.read(i, ids[i]), ids[i]), indices, mix(hashes, 0).tolist())
 
     def indices_of(self, ids: list[Id]) -> list[int]:
-        if missing := [id_ for id_ in ids if key(id_) not in self.roster.indices]:
+        if missing := [id_ for id_ in ids if key(id_) not in self.dataset_ids.indices]:
             raise _lost(missing, [], [])
-        return [self.roster.indices[k] for k in keys(ids)]
+        return [self.dataset_ids.indices[k] for k in keys(ids)]
 
     def check_core(self, manifest: Manifest) -> None:
         """Refuse to train on anything but the examples that were queried. It reads those and no others."""
         missing: list[Id] = []
         changed: list[Id] = []
         causes: list[str] = []
-        id_words, expected = words(manifest.ids), manifest.fingerprints.numpy()
+        hashes, expected = id_hashes(manifest.ids), manifest.fingerprints.numpy()
 
         def check(slots: range) -> None:
-            found = self.examples(self.indices_of(manifest.ids[slots.start : slots.stop]), id_words[slots])
+            found = self.examples(self.indices_of(manifest.ids[slots.start : slots.stop]), hashes[slots])
             pairs = zip(slots, found, strict=True)
             changed.extend(manifest.ids[s] for s, example in pairs if fingerprint(*example) != expected[s].tobytes())
 

@@ -22,7 +22,7 @@ from torch_unlearn.store.catalogue import Catalogue, Entry, mend_command
 from torch_unlearn.store.ledger import Digests, Erased
 from torch_unlearn.store.record import Record
 from torch_unlearn.store.renaming import Alias, aliases, translate
-from torch_unlearn.store.roster import Roster, parse_request, refuse_mixed_up, refuse_unknown
+from torch_unlearn.store.roster import DatasetIds, parse_request, refuse_mixed_up, refuse_unknown
 from torch_unlearn.store.stale import Changes, Loaded, Successor
 
 
@@ -45,7 +45,7 @@ class Erasure:
         self,
         catalogue: Catalogue,
         record: Record,
-        roster: Roster | None,
+        roster: DatasetIds | None,
         entries: list[Entry],
         indices: Any = None,
         ids: Any = None,
@@ -89,7 +89,7 @@ class Erasure:
             self._intact[entry] = entry.is_intact()
         return self._intact[entry]
 
-    def _name(self, roster: Roster | None) -> None:
+    def _name(self, roster: DatasetIds | None) -> None:
         """Turn the request into digests, and sort its ids into those that some model used and the rest."""
         ledger, manifest, request = self.ledger, self.record.manifest, self.request
         if request.subjects and manifest.subjects is None and (roster is None or roster.subjects is None):

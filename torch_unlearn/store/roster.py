@@ -10,7 +10,7 @@ from torch_unlearn.errors import UnlearningError, some
 
 
 @dataclass(frozen=True)
-class Roster:
+class DatasetIds:
     """The ids and subjects of a dataset's examples, by index. `positional` ids are no more than the indices."""
 
     ids: list[Id]
@@ -41,7 +41,7 @@ class Request:
 
 
 def parse_request(
-    indices: Any, ids: Any, subjects: Any, roster: Roster | None, positional: bool, size: int | None
+    indices: Any, ids: Any, subjects: Any, roster: DatasetIds | None, positional: bool, size: int | None
 ) -> Request:
     """Check the form of a request. `size` is the length of a positional dataset, where the ledger knows it."""
     named = as_ids(ids)

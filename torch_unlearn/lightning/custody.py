@@ -11,11 +11,11 @@ from lightning.pytorch import LightningModule, Trainer
 
 from torch_unlearn.core.group import Group
 from torch_unlearn.errors import UnlearningError
-from torch_unlearn.plugin.blocking import block, unblock
-from torch_unlearn.plugin.callback import find_callback
-from torch_unlearn.plugin.probe import LinearProbe
-from torch_unlearn.plugin.run import Run
-from torch_unlearn.plugin.saving import is_ranked
+from torch_unlearn.lightning.blocking import block, unblock
+from torch_unlearn.lightning.callback import find_callback
+from torch_unlearn.lightning.probe import LinearProbe
+from torch_unlearn.lightning.run import Run
+from torch_unlearn.lightning.saving import is_ranked
 from torch_unlearn.store import files
 from torch_unlearn.store.catalogue import Catalogue, refuse_stale
 from torch_unlearn.store.database import NAME
@@ -24,7 +24,7 @@ from torch_unlearn.store.ledger import Digests, Ledger
 from torch_unlearn.store.record import KEY, Record
 
 if TYPE_CHECKING:
-    from torch_unlearn.plugin.datamodule import UnlearningDataModule
+    from torch_unlearn.lightning.datamodule import UnlearningDataModule
 
 
 class Custody:
@@ -70,7 +70,7 @@ class Custody:
                 )
             new = Run(self.data, trainer, model, callback, None)
             new.prepare(run)
-            new.group.each(lambda: setattr(new, "catalogue", self.catalogue(trainer)))
+            new.group.on_all_ranks(lambda: setattr(new, "catalogue", self.catalogue(trainer)))
             self._earlier, self.run = run, new
         assert self.run is not None
         self.run.on_setup()
@@ -155,7 +155,7 @@ class Custody:
                 refuse_stale(run.catalogue.ledger, record, path)
             return dict(checkpoint)
         catalogue = self._home(trainer, record, path)
-        Group(trainer.world_size > 1).lead(lambda: self._admit(checkpoint, record, path, run is not None))
+        Group(trainer.world_size > 1).on_rank_zero(lambda: self._admit(checkpoint, record, path, run is not None))
         if run is not None:
             run.record = dataclasses.replace(record, resumed=record.resumed or fitting)
             if fitting and run.probe is None:

@@ -4,7 +4,7 @@ from torch.utils.data import TensorDataset
 
 from tests import helpers as h
 from torch_unlearn import ImageClassifier, UnlearningDataModule, UnlearningError, verify_checkpoint
-from torch_unlearn.plugin.networks import small_cnn
+from torch_unlearn.lightning.networks import small_cnn
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 GPU = {"accelerator": "cuda", "devices": 1}

@@ -11,12 +11,12 @@ from torch import nn
 
 from torch_unlearn.data.rows import is_folder, unwrap
 from torch_unlearn.errors import UnlearningError
-from torch_unlearn.plugin.probe import LinearProbe
-from torch_unlearn.plugin.saving import GuardedIO
+from torch_unlearn.lightning.probe import LinearProbe
+from torch_unlearn.lightning.saving import GuardedIO
 from torch_unlearn.store import files
 
 if TYPE_CHECKING:
-    from torch_unlearn.plugin.datamodule import UnlearningDataModule
+    from torch_unlearn.lightning.datamodule import UnlearningDataModule
 
 SPAWN = (
     "The strategies ddp_spawn, ddp_fork and ddp_notebook return only weights to the parent process, which would "

@@ -12,7 +12,7 @@ from torch_unlearn.errors import UnlearningError, some
 from torch_unlearn.store.record import Record, environment
 
 if TYPE_CHECKING:
-    from torch_unlearn.plugin.datamodule import UnlearningDataModule
+    from torch_unlearn.lightning.datamodule import UnlearningDataModule
 
 _TRAINER_SETTINGS = (
     "world_size",

@@ -6,7 +6,7 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from tests import helpers as h
-from tests.plugin.variants import jitter
+from tests.lightning.variants import jitter
 from torch_unlearn import BBQ, ImageClassifier, UnlearningError
 
 DDP = {"strategy": "ddp", "devices": 2}

@@ -1,7 +1,7 @@
 import torch
 
 from tests import helpers as h
-from tests.plugin import ranks
+from tests.lightning import ranks
 from torch_unlearn import BBQ
 
 

@@ -14,7 +14,7 @@ from torch_unlearn.core.bbq import BBQ
 from torch_unlearn.core.fixed import full_precision
 from torch_unlearn.core.general_bbq import GeneralBBQ
 from torch_unlearn.core.group import Group
-from torch_unlearn.core.ids import id_order, words
+from torch_unlearn.core.ids import id_hashes, id_order
 from torch_unlearn.core.pool import Pool
 from torch_unlearn.core.samplers import Sampler, Uniform, describe, query, resolve
 from torch_unlearn.data.classes import number_labels
@@ -24,12 +24,12 @@ from torch_unlearn.data.rows import FINGERPRINT, fingerprint
 from torch_unlearn.data.seeding import isolated
 from torch_unlearn.data.source import Source
 from torch_unlearn.errors import UnlearningError
-from torch_unlearn.plugin import preflight
+from torch_unlearn.lightning import preflight
 from torch_unlearn.store import layouts
 from torch_unlearn.store.ledger import Ledger
 from torch_unlearn.store.record import Manifest
 from torch_unlearn.store.renaming import check_name
-from torch_unlearn.store.roster import Roster
+from torch_unlearn.store.roster import DatasetIds
 
 # Under Lightning's logger, so that messages appear wherever its own do.
 log = logging.getLogger("lightning.pytorch.torch_unlearn")
@@ -48,7 +48,7 @@ class Selection:
     num_classes: int
 
 
-def surviving_indices(ledger: Ledger | None, roster: Roster) -> list[int]:
+def surviving_indices(ledger: Ledger | None, roster: DatasetIds) -> list[int]:
     """The indices of the examples that were not erased, in the order of their ids."""
     order = id_order(roster.ids)
     if ledger is None or not (erased := ledger.erased()):
@@ -82,18 +82,18 @@ class Selector:
             return self._select(source, classes, validation)
 
     def _select(self, source: Source, classes: Sequence[str | None] | None, validation: Any) -> Selection:
-        roster, group = source.roster, self.group
-        indices = group.lead(lambda: self._candidates(roster))
+        roster, group = source.dataset_ids, self.group
+        indices = group.on_rank_zero(lambda: self._candidates(roster))
         sampler = resolve(self.sampler, len(indices))
-        ids, mine = [roster.ids[index] for index in indices], indices[group.share(len(indices))]
+        ids, mine = [roster.ids[index] for index in indices], indices[group.shard(len(indices))]
         progress = self.progress and group.rank == 0
-        share = group.each(lambda: embed(source, mine, self.encoder, self.device, self.loading, progress))
+        share = group.on_all_ranks(lambda: embed(source, mine, self.encoder, self.device, self.loading, progress))
         names = [label for labels in group.gather(share.labels) for label in labels]
         fingerprints = np.concatenate(group.gather(share.fingerprints))
         labels, classes = number_labels(names, ids, classes or source.rows.folder_classes, self.num_classes)
         if validation is not None:
             _refuse_shared(Source(validation, None, None, *source.rows.keys), fingerprints)
-        layout = group.lead(lambda: self._layout(roster, indices, fingerprints))
+        layout = group.on_rank_zero(lambda: self._layout(roster, indices, fingerprints))
         pool = Pool(ids, labels.to(self.device), share.rows, self.device, group)
         # A user's sampler may reach for any row, so it gets them all on every rank.
         chosen = query(sampler, pool if group.size == 1 or type(sampler) in _SPREAD else pool.whole())
@@ -109,7 +109,7 @@ class Selector:
         with full_precision(self.device):
             return Selection(manifest, pool.take(chosen), layout, max(len(classes or ()), int(labels.max()) + 1))
 
-    def _candidates(self, roster: Roster) -> list[int]:
+    def _candidates(self, roster: DatasetIds) -> list[int]:
         if self.ledger is not None and roster.positional:
             # Blank check bytes match anything, so this refuses a changed length before the slow pass.
             layouts.refuse_shifted(self.ledger, np.zeros(len(roster.ids), dtype=np.uint8))
@@ -123,7 +123,7 @@ class Selector:
             )
         return indices
 
-    def _layout(self, roster: Roster, indices: list[int], fingerprints: NDArray[np.uint8]) -> str | None:
+    def _layout(self, roster: DatasetIds, indices: list[int], fingerprints: NDArray[np.uint8]) -> str | None:
         if self.ledger is None or not roster.positional:
             return None
         checks = np.zeros(len(roster.ids), dtype=np.uint8)
@@ -135,10 +135,10 @@ class Selector:
 
 def _refuse_shared(validation: Source, fingerprints: NDArray[np.uint8]) -> None:
     """Catch a validation set that was copied from the training set. A few equal examples are only chance."""
-    count = len(validation.roster.ids)
+    count = len(validation.dataset_ids.ids)
     sample = list(range(0, count, -(-count // _VALIDATION_SAMPLE)))
     known = set(fingerprints.view(f"V{FINGERPRINT}")[:, 0].tolist())
-    shared = sum(fingerprint(*example) in known for example in validation.examples(sample, words([*sample])))
+    shared = sum(fingerprint(*example) in known for example in validation.examples(sample, id_hashes([*sample])))
     # Where training examples often repeat each other, new ones are expected to repeat them too.
     if shared / len(sample) > 0.5 + (1 - len(known) / len(fingerprints)):
         preflight.refuse([preflight.VALIDATION])

@@ -14,19 +14,19 @@ from torch_unlearn.data.encoders import BuiltinEncoder
 from torch_unlearn.data.seeding import isolated, remember_random_state, seed_all
 from torch_unlearn.data.source import Source
 from torch_unlearn.errors import UnlearningError
-from torch_unlearn.plugin import preflight, repeat
-from torch_unlearn.plugin.networks import ImageClassifier
-from torch_unlearn.plugin.probe import LinearProbe
-from torch_unlearn.plugin.saving import Staging
-from torch_unlearn.plugin.selection import Selection, Selector, log
-from torch_unlearn.plugin.snapshot import Snapshot
+from torch_unlearn.lightning import preflight, repeat
+from torch_unlearn.lightning.networks import ImageClassifier
+from torch_unlearn.lightning.probe import LinearProbe
+from torch_unlearn.lightning.saving import Staging
+from torch_unlearn.lightning.selection import Selection, Selector, log
+from torch_unlearn.lightning.snapshot import Snapshot
 from torch_unlearn.store.catalogue import Catalogue
 from torch_unlearn.store.probe_file import frozen_digest
 from torch_unlearn.store.record import Manifest, Record, environment
 
 if TYPE_CHECKING:
-    from torch_unlearn.plugin.callback import SelectiveSampling
-    from torch_unlearn.plugin.datamodule import UnlearningDataModule
+    from torch_unlearn.lightning.callback import SelectiveSampling
+    from torch_unlearn.lightning.datamodule import UnlearningDataModule
 
 _TRAINED: weakref.WeakSet[LightningModule] = weakref.WeakSet()
 PENDING = "A request is pending, so this model may not be used. Call data.unlearn([]) to finish it."
@@ -131,7 +131,7 @@ class Run:
             return
         assert self.callback is not None
         selection = self.select(self.data.source, self.data.classes)
-        run, dataset = self.group.lead(lambda: (uuid.uuid4().hex, self.own_catalogue.ledger.dataset))
+        run, dataset = self.group.on_rank_zero(lambda: (uuid.uuid4().hex, self.own_catalogue.ledger.dataset))
         manifest = selection.manifest
         self.record = Record(
             manifest, run, dataset, self.probe is not None, self.callback.seed, len(manifest.ids), selection.layout
@@ -211,7 +211,7 @@ class Run:
                 "call unlearn_checkpoint(path, build=...) and load the result."
             )
         if manifest is not None:
-            self.group.lead(lambda: source.check_core(manifest))
+            self.group.on_rank_zero(lambda: source.check_core(manifest))
 
     def replay(self, before_fit: Callable[[], None] = lambda: None) -> None:
         """Train from the starting point on the record's core."""

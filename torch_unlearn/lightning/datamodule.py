@@ -11,20 +11,20 @@ import torch
 from lightning.pytorch import LightningDataModule, Trainer
 from torch.utils.data import DataLoader, Dataset
 
-from torch_unlearn.core.ids import Id, words
+from torch_unlearn.core.ids import Id, id_hashes
 from torch_unlearn.core.limits import check_count
 from torch_unlearn.core.receipt import Receipt
-from torch_unlearn.data.batches import Batches, Tickets
+from torch_unlearn.data.batches import Batches, EpochBatchSampler
 from torch_unlearn.data.classes import Numbering
 from torch_unlearn.data.embedding import unchanged
 from torch_unlearn.data.rows import Rows, check_dataset
 from torch_unlearn.data.source import Source, default_name
 from torch_unlearn.errors import UnlearningError
-from torch_unlearn.plugin.custody import Custody
-from torch_unlearn.plugin.forgetting import Forgetting
-from torch_unlearn.plugin.probe import LinearProbe
-from torch_unlearn.plugin.run import Run
-from torch_unlearn.plugin.saving import GuardedIO
+from torch_unlearn.lightning.custody import Custody
+from torch_unlearn.lightning.forgetting import Forgetting
+from torch_unlearn.lightning.probe import LinearProbe
+from torch_unlearn.lightning.run import Run
+from torch_unlearn.lightning.saving import GuardedIO
 from torch_unlearn.store.readmission import readmit
 from torch_unlearn.store.roster import parse_request
 
@@ -141,9 +141,9 @@ class UnlearningDataModule(LightningDataModule):
 
     def readmit(self, indices: Any = None, *, ids: Any = None, subjects: Any = None) -> None:
         """Undo a mistaken erasure, on the record. The examples can come back at the next `reselect()` or fit."""
-        run, roster = self.run, self.source.roster
+        run, roster = self.run, self.source.dataset_ids
         request = parse_request(indices, ids, subjects, roster, roster.positional, None)
-        run.group.lead(lambda: run.catalogue and readmit(run.catalogue.ledger, request))
+        run.group.on_rank_zero(lambda: run.catalogue and readmit(run.catalogue.ledger, request))
 
     def setup(self, stage: str) -> None:
         if self.trainer is not None:
@@ -186,13 +186,15 @@ class UnlearningDataModule(LightningDataModule):
             self.source.rows,
             indices,
             manifest.ids,
-            words(manifest.ids),
+            id_hashes(manifest.ids),
             numbering,
             run.current.seed,
             self.train_transform,
             self.collate_fn,
         )
-        tickets = Tickets(batches, self.batch_size, self.shuffle, self.drop_last, run.group, run.trainer.current_epoch)
+        tickets = EpochBatchSampler(
+            batches, self.batch_size, self.shuffle, self.drop_last, run.group, run.trainer.current_epoch
+        )
         return self._loader(batches, batch_size=None, sampler=tickets)
 
     def _held_out(self, dataset: Any, what: str) -> DataLoader[Any]:
@@ -206,8 +208,8 @@ class UnlearningDataModule(LightningDataModule):
         classes = record.manifest.classes if record else self.classes or self.source.rows.folder_classes
         encoder = model.encoder if isinstance(model, LinearProbe) else None
         places = range(len(dataset))
-        id_words = np.arange(len(dataset), dtype=np.uint64)
-        batches = Batches(rows, places, places, id_words, Numbering(classes), collate=self.collate_fn, encoder=encoder)
+        hashes = np.arange(len(dataset), dtype=np.uint64)
+        batches = Batches(rows, places, places, hashes, Numbering(classes), collate=self.collate_fn, encoder=encoder)
         return self._loader(batches, batch_size=self.batch_size)
 
     def val_dataloader(self) -> DataLoader[Any]:

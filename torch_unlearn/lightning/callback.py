@@ -10,10 +10,10 @@ from torch_unlearn.core.general_bbq import GeneralBBQ
 from torch_unlearn.core.limits import check_count
 from torch_unlearn.core.samplers import Sampler, resolve
 from torch_unlearn.errors import UnlearningError
-from torch_unlearn.plugin import preflight
+from torch_unlearn.lightning import preflight
 
 if TYPE_CHECKING:
-    from torch_unlearn.plugin.custody import Custody
+    from torch_unlearn.lightning.custody import Custody
 
 
 class SelectiveSampling(Callback):
@@ -59,7 +59,7 @@ class SelectiveSampling(Callback):
 
     def _check(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if (custody := _custody(trainer)) and custody.run and custody.run.model is pl_module:
-            custody.run.group.each(custody.run.check_usable)
+            custody.run.group.on_all_ranks(custody.run.check_usable)
 
     # Another process may have erased a core example since the last epoch.
     on_train_epoch_start = on_validation_start = on_test_start = on_predict_start = _check

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from tests import helpers as h
-from tests.plugin import variants
+from tests.lightning import variants
 from torch_unlearn import (
     ImageClassifier,
     PendingError,

@@ -7,9 +7,9 @@ from typing import Any
 from torch_unlearn.core.receipt import Receipt
 from torch_unlearn.data.source import Source
 from torch_unlearn.errors import UnlearningError
-from torch_unlearn.plugin.blocking import block, unblock
-from torch_unlearn.plugin.run import PENDING, Run
-from torch_unlearn.plugin.saving import Staging, dump, model_checkpoints
+from torch_unlearn.lightning.blocking import block, unblock
+from torch_unlearn.lightning.run import PENDING, Run
+from torch_unlearn.lightning.saving import Staging, dump, model_checkpoints
 from torch_unlearn.store import stale
 from torch_unlearn.store.catalogue import Entry
 from torch_unlearn.store.erasure import Erasure, unfinished
@@ -35,7 +35,7 @@ class Forgetting:
 
     def _check(self, *request: Any) -> Erasure:
         run = self.run
-        return Erasure(run.own_catalogue, run.current, run.data.source.roster, run.own_catalogue.sweep(), *request)
+        return Erasure(run.own_catalogue, run.current, run.data.source.dataset_ids, run.own_catalogue.sweep(), *request)
 
     def _finish(self, erasure: Erasure, purge: bool) -> Receipt:
         return erasure.finish(self._successor, self.changes, purge, {}, self.run.trainer.strategy.root_device)
@@ -48,7 +48,7 @@ class Forgetting:
             return erasure.keep if erasure.stale or self.run.broken else None
 
         with self._exclusive():
-            keep = self.run.group.lead(check)
+            keep = self.run.group.on_rank_zero(check)
             return self.carry_out(checked, keep, purge)
 
     def carry_out(self, checked: list[Erasure], keep: list[bool] | None, purge: bool) -> Receipt:
@@ -59,7 +59,7 @@ class Forgetting:
         run, before = self.run, self.run.current.manifest
         if keep is not None and run.probe is None:
             run.check_can_retrain(run.data.source, before.keeping(keep))
-        run.group.lead(lambda: checked[0].accept())
+        run.group.on_rank_zero(lambda: checked[0].accept())
         with unfinished():
             if keep is not None:
                 manifest = run.catalogue.ledger.shrink(before, keep) if run.catalogue else before.keeping(keep)
@@ -72,7 +72,7 @@ class Forgetting:
             elif keep is not None:
                 self.changes.copies = before.copies(keep)
                 self._retrain(manifest=manifest)
-            receipt = run.group.lead(lambda: self._finish(checked[0], purge))
+            receipt = run.group.on_rank_zero(lambda: self._finish(checked[0], purge))
         if keep is None:
             # A readmission may have cleared a model that an earlier request stopped.
             unblock(run.model)
@@ -82,14 +82,14 @@ class Forgetting:
     def reselect(self, source: Source) -> list[str]:
         """Take a new core from `source`, which becomes the DataModule's, and return the files that changed."""
         run, record = self.run, self.run.current
-        if source.roster.positional and record.layout is None:
+        if source.dataset_ids.positional and record.layout is None:
             raise UnlearningError("The run has ids of its own and this dataset has none. Pass it the same `ids`.")
-        if source.roster.subjects is None and record.manifest.subjects is not None:
+        if source.dataset_ids.subjects is None and record.manifest.subjects is not None:
             raise UnlearningError("The run has subjects and this dataset has none. Pass it `subjects` too.")
         if run.probe is None:
             run.check_can_retrain(source, None)
         with self._exclusive():
-            run.group.lead(lambda: len(run.own_catalogue.sweep()))
+            run.group.on_rank_zero(lambda: len(run.own_catalogue.sweep()))
             selection = run.select(source, record.manifest.classes)
             run.data.source, manifest = source, selection.manifest
             fields = {"manifest": manifest, "selected": len(manifest.ids), "layout": selection.layout}
@@ -99,8 +99,8 @@ class Forgetting:
                 run.update(**fields)
                 run.fit_probe(selection)
                 unblock(run.model)
-                run.group.lead(lambda: self._supersede(self._own_files(), set()))
-            run.group.lead(self._log_reselection)
+                run.group.on_rank_zero(lambda: self._supersede(self._own_files(), set()))
+            run.group.on_rank_zero(self._log_reselection)
         return self.changes.replaced + self.changes.deleted
 
     def _log_reselection(self) -> None:
@@ -131,10 +131,12 @@ class Forgetting:
         try:
             run.update(**fields, resumed=False)
             run.replay(keep_places)
-            new = staging.commit(run.trainer, run.group.lead)
+            new = staging.commit(run.trainer, run.group.on_rank_zero)
             run.staging = None
             self.changes.replaced += sorted(map(str, new))
-            run.group.lead(lambda: self._supersede([entry for entry in staging.old if entry.path not in new], new))
+            run.group.on_rank_zero(
+                lambda: self._supersede([entry for entry in staging.old if entry.path not in new], new)
+            )
         except BaseException:
             staging.discard()
             run.record, run.staging = before, None
