@@ -70,10 +70,8 @@ class Stream(IterableDataset):
 
 
 class Unruly(h.Watched):
-    random = np.random.default_rng(0)
-
     def __getitem__(self, index):
-        return self.rows[index][0] + self.random.random(), 0
+        return self.rows[index][0] + np.random.default_rng().random(), 0
 
 
 class Encoder(nn.Module):

@@ -2,21 +2,22 @@
 
 import hashlib
 import re
-import unicodedata
 from collections import Counter
-from collections.abc import Collection, Container, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from torch_unlearn.core.spelling import plain_spelling
 from torch_unlearn.errors import UnlearningError, some
 
 Id = int | str
 
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,99}")
-_LEADING_ZEROS = re.compile(r"(?<![0-9])0+(?=[0-9])")
-_TRAILING_POINT = re.compile(r"[.,]0+$")
+_PUNCTUATION = re.compile(r"[,;|\t\n]")
+_MOST_WORDS = 5
 
 
 def key(id_: Id) -> Id:
@@ -25,6 +26,7 @@ def key(id_: Id) -> Id:
 
 
 def keys(ids: list[Id]) -> list[Id]:
+    """The key of each id."""
     return ids if _all_ints(ids) else [key(id_) for id_ in ids]
 
 
@@ -32,15 +34,24 @@ def _all_ints(values: Iterable[object]) -> bool:
     return set(map(type, values)) <= {int}
 
 
-def as_ids(values: Any, what: str = "ids") -> list[Id]:
-    """A list of plain ints and strings from a list, set, range, array, tensor or single value."""
-    if values is None:
-        return []
+def as_list(values: Any, what: str) -> list[Any]:
+    """The values of a list, set, range, array, tensor or column, or a single value in a list."""
+    if isinstance(values, Mapping) or hasattr(values, "columns") or hasattr(values, "column_names"):
+        raise UnlearningError(
+            f"The {what} are a {type(values).__name__}, which would be read as its keys or column names. "
+            "Nothing was changed: pass one column of it, or a list."
+        )
     if hasattr(values, "tolist"):
         values = values.tolist()
-    if type(values) is not list and (isinstance(values, str | bytes) or not isinstance(values, Iterable)):
-        values = [values]
-    ids = list(values)
+    is_single = isinstance(values, str | bytes) or not isinstance(values, Iterable)
+    return [values] if is_single else list(values)
+
+
+def as_ids(values: Any, what: str = "ids") -> list[Id]:
+    """A list of plain ints and strings from anything that `as_list` reads. None gives an empty list."""
+    if values is None:
+        return []
+    ids = list(values) if type(values) is list else as_list(values, what)
     return ids if set(map(type, ids)) <= {int, str} else [_plain(value, what) for value in ids]
 
 
@@ -134,57 +145,118 @@ def _hash(k: Id) -> bytes:
 
 
 def encode(k: Id) -> bytes:
+    """The bytes of a key, for hashing."""
     # File names that are not valid UTF-8 reach Python with surrogates in them.
     return str(k).encode(errors="surrogatepass")
 
 
 def loose_form(k: Id) -> Id:
-    if isinstance(k, int):
-        return k
-    text = unicodedata.normalize("NFKC", k).casefold().strip().replace("\\", "/")
-    return key(_LEADING_ZEROS.sub("", _TRAILING_POINT.sub("", text)))
+    """The form that all spellings of a name share, by which near misses are found. Its own loose form is itself.
+
+    It ignores letter case, Unicode forms, invisible characters, stray spaces, surrounding quotes, bullets, list
+    numbering, leading zeros, a whole number's decimal point and the direction of slashes.
+
+    Example:
+        >>> loose_form(" - 'Ann  Smith'"), loose_form("007")
+        ('ann smith', 7)
+    """
+    return key(plain_spelling(k)) if isinstance(k, str) else k
 
 
 class Lookalikes:
-    """Finds the known id that an unknown one was probably meant to be. `numeric` says that all known are ints."""
+    """Finds the known id or subject that an unknown one was probably meant to be.
+
+    Args:
+        known: The keys of the known names. It may shrink later, if `discard` is told.
+
+    Attributes:
+        numeric: Whether all known names are ints.
+    """
 
     def __init__(self, known: Collection[Id]) -> None:
-        """`known` holds keys. It may shrink later, if `discard` is told."""
-        self._known: Container[Id] = known
-        self._texts: dict[Id, list[Id]] = {}
+        self._known = known
+        self._spellings: dict[Id, list[Id]] = {}
         for k in () if _all_ints(known) else known:
             if isinstance(k, str):
-                self._texts.setdefault(loose_form(k), []).append(k)
-        self.numeric = not self._texts
+                self._spellings.setdefault(loose_form(k), []).append(k)
+        self.numeric = not self._spellings
 
     def discard(self, k: Id) -> None:
+        """Forget a name that has left `known`."""
         if isinstance(k, str):
             loose = loose_form(k)
-            self._texts[loose].remove(k)
-            if not self._texts[loose]:
-                del self._texts[loose]
-            self.numeric = not self._texts
+            self._spellings[loose].remove(k)
+            if not self._spellings[loose]:
+                del self._spellings[loose]
+            self.numeric = not self._spellings
 
     def confusable(self) -> list[Id]:
-        """Some known strings that look like each other, if there are any."""
-        return next((sorted(group) for group in self._texts.values() if len(group) > 1), [])
+        """Some known names that look like each other, if there are any."""
+        for loose, spellings in self._spellings.items():
+            if isinstance(loose, int) and loose in self._known:
+                spellings = [loose, *spellings]
+            if len(spellings) > 1:
+                return sorted(spellings, key=str)
+        return []
 
     def match(self, k: Id) -> Id | None:
+        """The known name that looks like `k`, if there is one."""
         loose = loose_form(k)
-        while True:
-            if loose in self._texts:
-                return self._texts[loose][0]
-            if loose in self._known:
-                return loose
-            if isinstance(loose, int) or "/" not in loose:
-                return None
-            # A path may have been given with the dataset's root in front of it.
+        # A path may have been given with the dataset's root in front of it.
+        while (meant := self._find(loose)) is None and isinstance(loose, str) and "/" in loose:
             loose = loose.partition("/")[2]
+        return meant
 
     def refuse(self, unknown: Iterable[Id], what: str = "Id", where: str = "the core") -> None:
+        """Raise an UnlearningError if an unknown name looks like a known one, or like several on one line."""
         for k in [k for k in unknown if type(k) is not int] if self.numeric else unknown:
             if (meant := self.match(k)) is not None:
                 raise UnlearningError(
                     f"{what} {k!r} is unknown, but {meant!r} is in {where}. "
                     f"Nothing was changed: pass the {what.lower()} as it was given at training."
                 )
+            if isinstance(k, str) and (pasted := self._pasted(k)):
+                raise UnlearningError(
+                    f"{what} {k!r:.200} is unknown, but looks like several on one line, and {where} has "
+                    f"{some(pasted)}. Nothing was changed: pass each {what.lower()} on its own."
+                )
+
+    def _find(self, loose: Id) -> Id | None:
+        if loose in self._spellings:
+            return self._spellings[loose][0]
+        return loose if loose in self._known else None
+
+    def _pasted(self, line: str) -> list[Id]:
+        """The known names on a line that seems to list several.
+
+        One is enough where no known name has such a separator in it, as the line's other names may be unknown.
+        """
+        parts = _PUNCTUATION.split(line)
+        if len(parts) > 1:
+            found = [meant for meant in map(self.match, parts) if meant is not None]
+            if len(found) > 1 or (found and not self._has_punctuation):
+                return found
+        words = " ".join(parts).split()
+        found = self._among(words) if len(words) > 1 else []
+        return found if len(found) > 1 or (found and not self._has_spaces) else []
+
+    def _among(self, words: list[str]) -> list[Id]:
+        """The known names among some words, taking the longest at each place."""
+        found, start = [], 0
+        most_words = _MOST_WORDS if self._has_spaces else 1
+        loose = [str(loose_form(word)) for word in words]
+        while start < len(loose):
+            for stop in range(min(start + most_words, len(loose)), start, -1):
+                if (meant := self._find(key(" ".join(loose[start:stop])))) is not None:
+                    found.append(meant)
+                    break
+            start = stop
+        return found
+
+    @cached_property
+    def _has_spaces(self) -> bool:
+        return any(" " in str(loose) for loose in self._spellings)
+
+    @cached_property
+    def _has_punctuation(self) -> bool:
+        return any(_PUNCTUATION.search(str(loose)) for loose in self._spellings)

@@ -19,17 +19,19 @@ from torch_unlearn.errors import UnlearningError
 
 
 class EpochBatch(NamedTuple):
-    """Asks for one batch. It carries the epoch, so that persistent workers need not be told."""
+    """The slots of one batch. It carries the epoch, so that persistent workers need not be told."""
 
     epoch: int
     slots: list[int]
 
 
 def epoch_hashes(hashes: NDArray[np.uint64], seed: int, epoch: int) -> NDArray[np.uint64]:
+    """A hash of each example for one epoch. Sorting them gives the epoch's order."""
     return mix(mix(hashes, seed), epoch)
 
 
 def _stack(rows: list[Any], what: str = "Some examples") -> Any:
+    """Collate rows as torch does, and name the column that cannot be stacked."""
     try:
         return default_collate(rows)
     except (RuntimeError, TypeError) as error:
@@ -43,7 +45,19 @@ def _stack(rows: list[Any], what: str = "Some examples") -> Any:
 
 @dataclass
 class Batches(Dataset[Any]):
-    """Some rows of a dataset, with class numbers as labels. With an `encoder`, they are (input, label) for it."""
+    """A dataset of some examples, each read and transformed under a seed from its id and the epoch.
+
+    Attributes:
+        rows: The user's dataset.
+        indices: The examples' indices in it. An example's slot is its position in this list.
+        ids: Their ids, for messages.
+        hashes: The hashes of their ids, from which order and seeds are derived.
+        numbering: Turns class names into class numbers.
+        seed: The run's seed.
+        transform: Applied to each input.
+        collate: Joins rows into a batch, in place of torch's default.
+        encoder: With one, a row is an input that is prepared for it, and a label.
+    """
 
     rows: Rows
     indices: Sequence[int]
@@ -54,8 +68,12 @@ class Batches(Dataset[Any]):
     transform: Callable[[Any], Any] | None = None
     collate: Callable[[list[Any]], Any] | None = None
     encoder: Encoder | None = None
-    _reading: SeededCalls = field(default_factory=SeededCalls)
-    _collating: SeededCalls = field(default_factory=SeededCalls)
+    _reading: SeededCalls = field(init=False)
+    _collating: SeededCalls = field(init=False)
+
+    def __post_init__(self) -> None:
+        self._reading = SeededCalls(self.rows.dataset, self.transform)
+        self._collating = SeededCalls(self.collate)
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -77,6 +95,7 @@ class Batches(Dataset[Any]):
         return seeds
 
     def _row(self, slot: int) -> Any:
+        """One example as the model gets it: transformed, and with a class number as its label."""
         row = self.rows.read(self.indices[slot], self.ids[slot])
         number = None
         if self.encoder is not None or self.numbering.named:

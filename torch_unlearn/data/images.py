@@ -2,7 +2,6 @@
 
 import gzip
 import inspect
-import unicodedata
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -15,10 +14,11 @@ from torch import Tensor
 from torch.utils.data import Dataset
 from torchvision.datasets.folder import IMG_EXTENSIONS
 
-from torch_unlearn.core.ids import Lookalikes
+from torch_unlearn.core.ids import Id, Lookalikes
+from torch_unlearn.core.subjects import check_subjects
 from torch_unlearn.data.source import file_ids
 from torch_unlearn.errors import UnlearningError, some
-from torch_unlearn.store.tables import find_table
+from torch_unlearn.store.tables import TextFile, find_table
 
 _FILE_COLUMNS = ("file", "filename", "file name", "path", "image")
 _SUBJECT_COLUMNS = ("subject", "subject id", "person", "owner")
@@ -38,8 +38,16 @@ class ImageFolder(torchvision.datasets.ImageFolder):
     """A folder with a subfolder of photos for each class. An example's id is its path below `root`.
 
     Args:
+        root: The folder.
         subjects: A CSV file with the columns `file` and `subject`, which says whose photo each one is.
         size: Scale and crop every photo to this square, as a network needs. Encoders do that themselves.
+        transform: Applied to each photo, a PIL image.
+
+    Raises:
+        UnlearningError: If `root` has no class folders, or the CSV file misses a photo or spells a person two ways.
+
+    Example:
+        >>> photos = ImageFolder("photos", subjects="owners.csv", size=224)  # doctest: +SKIP
     """
 
     def __init__(
@@ -61,6 +69,7 @@ class ImageFolder(torchvision.datasets.ImageFolder):
         )
 
     def find_classes(self, directory: str | Path) -> tuple[list[str], dict[str, int]]:
+        """The class folders and their numbers, without hidden folders."""
         classes = [name for name in super().find_classes(directory)[0] if not name.startswith((".", "__MACOSX"))]
         return classes, {name: number for number, name in enumerate(classes)}
 
@@ -78,8 +87,9 @@ class ImageFolder(torchvision.datasets.ImageFolder):
         return image if self.size is None else ImageOps.fit(image, (self.size, self.size), Image.Resampling.BILINEAR)
 
 
-def _read_subjects(path: Path, ids: list[str]) -> list[str]:
-    table = find_table(path, _FILE_COLUMNS)
+def _read_subjects(path: Path, ids: list[str]) -> list[Id]:
+    """The subject of each photo, from a CSV file that names photos by their path or their file name."""
+    table = find_table(TextFile(path), _FILE_COLUMNS)
     if table is None:
         raise UnlearningError(f"{path} has no header with the columns file and subject. Add one.")
     known = set(ids)
@@ -88,7 +98,8 @@ def _read_subjects(path: Path, ids: list[str]) -> list[str]:
     for id_ in ids:
         by_name.setdefault(id_.rpartition("/")[2].casefold(), []).append(id_)
     owners: dict[str, str] = {}
-    for file, subject in zip(table.column(_FILE_COLUMNS)[1], table.column(_SUBJECT_COLUMNS)[1], strict=True):
+    files, subjects = table.column(table.place(_FILE_COLUMNS)), table.column(table.place(_SUBJECT_COLUMNS))
+    for file, subject in zip(files, subjects, strict=True):
         match = file if file in known else lookalikes.match(file)
         matches = by_name.get(file.casefold(), []) if match is None else [str(match)]
         if len(matches) > 1:
@@ -102,17 +113,10 @@ def _read_subjects(path: Path, ids: list[str]) -> list[str]:
         raise UnlearningError(
             f"{path} has no subject for {some(missing)}, so a request would miss them. Add their rows."
         )
-    # An accent can be stored in two ways that look the same. Where a name occurs in both, the composed one stands.
-    names = set(owners.values())
-    owners = {
-        id_: nfc if (nfc := unicodedata.normalize("NFC", name)) in names else name for id_, name in owners.items()
-    }
-    if spellings := Lookalikes(set(owners.values())).confusable():
-        raise UnlearningError(
-            f"{path} has the subjects {some(spellings)}, and a request for one would miss the others' photos. "
-            "If they are one person, spell the name one way. If not, give them names that differ more."
-        )
-    return [owners[id_] for id_ in ids]
+    try:
+        return check_subjects(owners, list(ids))
+    except UnlearningError as error:
+        raise UnlearningError(f"{path}: {error}") from error
 
 
 class IdxImages(Dataset[tuple[Tensor, int]]):
@@ -140,7 +144,21 @@ def _read_idx(path: Path) -> Tensor:
 def vision_dataset(name: str, root: str = "datasets", train: bool = True, download: bool = True) -> Dataset:
     """A torchvision dataset by its class name, such as "FashionMNIST" or "CIFAR10".
 
-    `root` may also hold the IDX files of an MNIST-style dataset, or image folders named train and test.
+    Args:
+        name: The class name. Letter case and hyphens make no difference.
+        root: Where torchvision keeps the files. It may also hold the IDX files of an MNIST-style dataset, or image
+            folders named train and test.
+        train: Whether to load the training split or the test split.
+        download: Whether torchvision may download missing files.
+
+    Returns:
+        A dataset of (image, label) rows.
+
+    Raises:
+        UnlearningError: If the name or the split is unknown, or the files cannot be loaded.
+
+    Example:
+        >>> test_set = vision_dataset("FashionMNIST", train=False)  # doctest: +SKIP
     """
     folder = Path(root).expanduser()
     idx = [

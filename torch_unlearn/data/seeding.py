@@ -1,59 +1,57 @@
-"""Running the user's code under random state that is derived from a seed, and leaving the global state alone."""
+"""Running the user's code under random state that is derived from a seed, and leaving every generator as it was."""
 
+import os
 import random
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
+from lightning.pytorch.utilities.seed import isolate_rng
+
+from torch_unlearn.data.generators import OwnGenerator, find_generators
 
 T = TypeVar("T")
 
+# It is odd, so its multiples also differ in the low 32 bits, which are all that torch reads of a seed.
+_STREAM_STEP = 0x9E3779B97F4A7C15
 
-class _Generator(NamedTuple):
-    get: Callable[[], Any]
-    set: Callable[[Any], Any]
+
+class _Controls(NamedTuple):
+    """The functions that read, set and seed one generator."""
+
+    get_state: Callable[[], Any]
+    set_state: Callable[[Any], Any]
     seed: Callable[[int], Any]
-    comparable: Callable[[Any], Any]
 
 
-_GENERATORS = (
-    _Generator(
-        torch.get_rng_state, torch.set_rng_state, torch.default_generator.manual_seed, lambda s: s.numpy().tobytes()
-    ),
-    _Generator(
-        np.random.get_state,
-        np.random.set_state,
-        lambda seed: np.random.seed(seed % 2**32),
-        lambda s: (s[1].tobytes(), s[2:]),
-    ),
-    _Generator(random.getstate, random.setstate, random.seed, lambda s: s),
+_GLOBAL = (
+    _Controls(torch.get_rng_state, torch.set_rng_state, torch.default_generator.manual_seed),
+    _Controls(np.random.get_state, np.random.set_state, lambda seed: np.random.seed(seed % 2**32)),
+    _Controls(random.getstate, random.setstate, random.seed),
 )
 
 
 def seed_all(seed: int) -> None:
-    for generator in _GENERATORS:
+    """Seed the global generators of torch, on every device, of NumPy and of `random`."""
+    for generator in _GLOBAL:
         generator.seed(seed)
     torch.manual_seed(seed)
 
 
 def remember_random_state() -> Callable[[], None]:
-    """A function that puts the global random state back as it is now."""
-    states = [generator.get() for generator in _GENERATORS]
-    cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
-
-    def restore() -> None:
-        for generator, state in zip(_GENERATORS, states, strict=True):
-            generator.set(state)
-        for device, state in enumerate(cuda):
-            torch.cuda.set_rng_state(state, device)
-
-    return restore
+    """A function that puts the global random state back as it is now. Only its first call has an effect."""
+    stack = ExitStack()
+    stack.enter_context(isolate_rng(include_cuda=torch.cuda.is_initialized()))
+    # A function can be deep-copied with its holder, which the stack's own method cannot.
+    return lambda: stack.close()
 
 
 @contextmanager
 def isolated() -> Iterator[None]:
+    """Put the global random state back after the block. Unlike `isolate_rng`, also after an exception."""
     restore = remember_random_state()
     try:
         yield
@@ -61,39 +59,124 @@ def isolated() -> Iterator[None]:
         restore()
 
 
+def _controls(generator: OwnGenerator, stream: int) -> _Controls:
+    """The controls of an owned generator. From one seed, each `stream` above 0 gets numbers of its own."""
+    if isinstance(generator, torch.Generator):
+        plain = _Controls(generator.get_state, generator.set_state, generator.manual_seed)
+    elif isinstance(generator, random.Random):
+        plain = _Controls(generator.getstate, generator.setstate, generator.seed)
+    elif isinstance(generator, np.random.RandomState):
+        get_state = partial(generator.get_state, legacy=False)
+        seed = partial(_seed_random_state, generator, get_state()["bit_generator"])
+        plain = _Controls(get_state, generator.set_state, seed)
+    else:
+        set_state = partial(setattr, generator, "state")
+        plain = _Controls(lambda: generator.state, set_state, lambda seed: set_state(type(generator)(seed).state))
+    return plain._replace(seed=lambda seed: plain.seed((seed + stream * _STREAM_STEP) % 2**64))
+
+
+def _seed_random_state(generator: np.random.RandomState, algorithm: str, seed: int) -> None:
+    if algorithm == "MT19937":
+        generator.seed(seed % 2**32)
+    else:
+        # NumPy's `seed` refuses every other algorithm.
+        generator.set_state(getattr(np.random, algorithm)(seed).state)
+
+
+def _same_state(first: Any, second: Any) -> bool:
+    if isinstance(first, torch.Tensor):
+        return _same_state(first.numpy(), second.numpy())
+    if isinstance(first, np.ndarray):
+        return bool(first.tobytes() == second.tobytes())
+    if isinstance(first, dict):
+        return all(map(_same_state, first.values(), second.values()))
+    if isinstance(first, tuple) and isinstance(first[0], str):
+        # The global NumPy state is an algorithm's name, an array and some numbers.
+        return all(map(_same_state, first, second))
+    return bool(first == second)
+
+
 class SeededCalls:
     """Calls a function on each item as if every generator had been seeded first with that item's seed.
 
-    Seeding costs more than most reads, so only the generators that were seen in use are seeded. A batch that turns
-    out to use another is done again.
+    That covers the global generators and those that the owners hold. Seeding costs more than most reads, so only the
+    generators that were seen in use are seeded. A batch that turns out to use another is done again.
+
+    Args:
+        owners: The objects to search for generators, such as a dataset and a transform. Each process searches them
+            before and after its first call.
     """
 
     def __init__(self, *owners: object) -> None:
+        self._owners = owners
+        self._searched_by: int | None = None
+        self._owned: dict[int, OwnGenerator] = {}
+        self._generators = list(_GLOBAL)
         self._used: set[int] = set()
+        self._drew = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A spawned worker has its own module globals and class attributes, so it must search for itself.
+        return {"owners": self._owners}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        SeededCalls.__init__(self, *state["owners"])
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "SeededCalls":
+        # Copies of a DataModule share its dataset, and so the dataset's generators.
+        return self
 
     @property
     def uses_randomness(self) -> bool:
-        """Whether any call so far has drawn from a generator."""
-        return bool(self._used)
+        """Whether any call so far, in this process, has drawn from a generator."""
+        return self._drew
 
     def map(self, work: Callable[[Any], T], items: Sequence[Any], seeds: Sequence[int]) -> list[T]:
-        states = [generator.get() for generator in _GENERATORS]
+        """The result of `work` for each item, under that item's seed. Every generator is left as it was found."""
+        if self._searched_by == os.getpid() or not len(items):
+            return self._map(work, items, seeds)
+        self._search()
+        results = self._map(work, items, seeds)
+        self._searched_by = os.getpid()
+        # Some code makes its generator on first use, or makes a new one in each worker.
+        return self._map(work, items, seeds) if self._search() else results
+
+    def _search(self) -> bool:
+        """Find the owners' generators, and say whether they differ from those found before."""
+        owned: dict[int, OwnGenerator] = {}
+        known: set[int] = set()
+        for owner_number, owner in enumerate(self._owners):
+            # Each owner counts for itself, so that a change to the dataset leaves the transform's streams alone.
+            for stream, generator in enumerate(find_generators(owner), owner_number * 2**24 + 1):
+                if id(generator) not in known:
+                    known.add(id(generator))
+                    owned[stream] = generator
+        if owned == self._owned:
+            return False
+        self._owned = owned
+        self._generators = [*_GLOBAL, *(_controls(generator, stream) for stream, generator in owned.items())]
+        self._used = set()
+        return True
+
+    def _map(self, work: Callable[[Any], T], items: Sequence[Any], seeds: Sequence[int]) -> list[T]:
+        states = [generator.get_state() for generator in self._generators]
         try:
             while True:
-                seeders = [_GENERATORS[number].seed for number in self._used]
+                seeders = [self._generators[number].seed for number in self._used]
                 results = []
                 for item, seed in zip(items, seeds, strict=True):
                     for seeder in seeders:
                         seeder(seed)
                     results.append(work(item))
-                fresh = {
+                newly_used = {
                     number
-                    for number, (generator, state) in enumerate(zip(_GENERATORS, states, strict=True))
-                    if number not in self._used and generator.comparable(generator.get()) != generator.comparable(state)
+                    for number, generator in enumerate(self._generators)
+                    if number not in self._used and not _same_state(generator.get_state(), states[number])
                 }
-                if not fresh:
+                if not newly_used:
                     return results
-                self._used |= fresh
+                self._used |= newly_used
+                self._drew = True
         finally:
-            for generator, state in zip(_GENERATORS, states, strict=True):
-                generator.set(state)
+            for generator, state in zip(self._generators, states, strict=True):
+                generator.set_state(state)

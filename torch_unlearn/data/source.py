@@ -59,7 +59,7 @@ class Source:
         if subjects is not None:
             subjects = check_subjects(_column(dataset, subjects, "subjects"), ids)
         self.dataset_ids = DatasetIds(ids, subjects, positional=given is None)
-        self._seeded = SeededCalls()
+        self._seeded = SeededCalls(dataset)
 
     def examples(self, indices: Sequence[int], hashes: NDArray[np.uint64]) -> list[tuple[Any, Label]]:
         """Inputs and labels, each read under random state that depends on its id alone."""
