@@ -80,6 +80,7 @@ def test_what_is_ambiguous_is_refused(text, cause):
     [
         "\na1\nid\nb2\n",
         "\nann\nid\nb2\n",
+        "\nAnn\nid\nb2\nBo\n",
         "Erasure requests\na1\nnote,id\nx,b2\n",
         "\nsome words,a1\nnote,id\nx,b2\n",
         "\n- a1\nid\nb2\n",
@@ -105,6 +106,7 @@ def test_a_first_line_that_could_be_a_value_is_one(first):
         ("Erasure requests, March\n\nb2\n", ["Erasure requests, March"]),
         ("Requests\nid\nb2\n", ["Requests"]),
         ("Erasure requests;\nDate:;2026-03-01\n\nsubject;x\nb2;y\n", ["Erasure requests", "Date:", "2026-03-01"]),
+        ("Erasure Requests\nsubject\nb2\n", ["Erasure Requests"]),
         ("id\nb2\n", []),
     ],
 )

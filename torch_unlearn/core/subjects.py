@@ -70,7 +70,7 @@ def _read_series(series: Any, ids: list[Id], given_ids: Any) -> list[Any]:
     if _is_series(given_ids) and given_ids.index.name == index.name:
         if given_ids.index.equals(index):
             # They are two columns of one frame.
-            return values  # type: ignore[no-any-return]
+            return values
         frame_rows = given_ids.index.tolist()
     positional = given_ids is None and ids == list(range(len(ids)))
     if index.dtype.kind in "iu" and (index.name is None or positional):

@@ -24,7 +24,7 @@ OwnGenerator = np.random.BitGenerator | np.random.RandomState | random.Random | 
 # The code of these packages names no generator but the global ones. Their objects may still hold the user's.
 _PLAIN_CODE = sys.stdlib_module_names | {
     *("torch", "torchvision", "torch_unlearn", "lightning", "numpy", "scipy"),
-    *("pandas", "pyarrow", "datasets", "transformers", "PIL", "pydantic"),
+    *("pandas", "pyarrow", "datasets", "transformers", "PIL", "pydantic", "albumentations"),
 }
 # Their objects lead away from the data, to things that differ from one process to the next.
 _UNRELATED = {"lightning", "pytorch_lightning", "logging", "weakref"}
@@ -61,7 +61,8 @@ def find_generators(owner: object) -> list[OwnGenerator]:
 
 def _global_generators() -> list[object]:
     methods: list[Any] = [random.random, np.random.random]
-    return [torch.default_generator, np.random.get_bit_generator(), *(method.__self__ for method in methods)]
+    bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
+    return [torch.default_generator, bits, *(method.__self__ for method in methods)]
 
 
 def _package(thing: object) -> str:
@@ -71,7 +72,7 @@ def _package(thing: object) -> str:
 def _items(thing: Any) -> Collection[object]:
     """What a built-in container holds."""
     if issubclass(type(thing), dict | MappingProxyType):
-        return thing.values()  # type: ignore[no-any-return]
+        return thing.values()
     return thing if issubclass(type(thing), list | tuple | set | frozenset | deque) else ()
 
 

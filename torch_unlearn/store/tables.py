@@ -252,10 +252,11 @@ def _could_be_value(text: str, values: list[str], kind: str) -> bool:
     """Whether a line above the values could be one of them, and not a title."""
     if text.endswith(":") or text.startswith(("sep=", "# ")):
         return False
-    if kind == "subjects" and text.istitle() and not _DIGIT.search(text):
-        return True
-    if text.isalpha() and text.istitle():
+    if text.istitle() and not _DIGIT.search(text) and kind == "subjects":
+        # Capitalised words could be a name, unless every value is a numbered code.
         return not all(map(_DIGIT.search, values))
+    if text.istitle() and text.isalpha():
+        return any(value.istitle() and value.isalpha() for value in values)
     words = str(loose_form(text)).split()
     is_code = len(words) == 1 or all(map(_DIGIT.search, words)) or (len(words) == 2 and words[1].isdigit())
     is_file = re.search(r"\.[A-Za-z]\w*$", text) is not None
