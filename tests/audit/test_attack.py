@@ -69,7 +69,7 @@ def test_hard_examples_alone_do_not_look_like_a_leak():
 
     head = CoreSetClassifier(Uniform(1.0)).fit(*blobs(distance=0.5))
     lab = make_lab(GeneralBBQ(0.2), Unlearned, distance=0.5)
-    loss = -margins(lab.learner.scores(lab.everyone), lab.labels)
+    loss = -margins(lab.learner.scores(lab.examples), lab.labels)
     assert auc(loss[lab.fresh_core], loss[lab.without(lab.fresh_core)])["low"] > 0.7
     found = play(lab)["core"]
     assert is_chance(found["before"]) and is_chance(found["certain"])
@@ -98,13 +98,9 @@ def test_the_attack_finds_a_trace_of_selection_in_the_weights_and_reselecting_re
 
 
 @pytest.mark.parametrize("sampler", [GeneralBBQ(0.1), BBQ(0.3), Uniform(0.1)], ids=lambda s: type(s).__name__)
-def test_selecting_again_reveals_an_erased_core_example_until_a_reselection(sampler):
+def test_selecting_again_reveals_an_erased_core_example_and_no_other(sampler):
     found = measure_trace(make_lab(sampler, count=600, width=8), 4, np.random.default_rng(0))
-    assert {case: result["detected"] for case, result in found.items()} == {
-        "never_used": 0,
-        "core": 4,
-        "core_reselected": 0,
-    }
+    assert {case: result["detected"] for case, result in found.items()} == {"never_used": 0, "core": 4}
 
 
 def test_a_core_of_everything_leaves_no_never_used_examples_to_attack():
@@ -131,4 +127,4 @@ def test_the_benchmark_prints_both_tables(capsys, monkeypatch):
     lines = capsys.readouterr().out.splitlines()
     assert sum(line.startswith("| --- ") for line in lines) == 2
     assert any("retraining skipped" in line and "too few" in line for line in lines)
-    assert f"| blobs | core reselected | 0 of {attack.TRIALS} | 0 |" in lines
+    assert f"| blobs | never used | 0 of {attack.TRIALS} | 0 |" in lines

@@ -1,9 +1,12 @@
 import gc
+import io
 import json
+import re
 import shutil
 import subprocess
 import sys
 import tempfile
+from datetime import UTC, datetime
 from html.parser import HTMLParser
 from types import SimpleNamespace
 
@@ -13,6 +16,7 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.profilers import SimpleProfiler
+from markupsafe import escape
 from torch import nn
 from torch.utils.data import Dataset, Subset
 
@@ -254,7 +258,7 @@ def test_other_conditions_cannot_be_compared_and_one_logit_serves_two_classes(tm
     report = audit_checkpoint(run.path, lambda: run.build(epochs=1), tmp_path / "a.html", **QUICK)
     assert report["verification"]["result"] == "cannot compare"
     assert "max_epochs was 2 and is 1" in (tmp_path / "a.html").read_text(encoding="utf-8")
-    assert "too few examples to test" in report["conclusion"]["headline"]
+    assert "too few erased examples to test" in report["conclusion"]["headline"]
     assert contents(run.folder) == before
 
 
@@ -304,11 +308,11 @@ def test_mistaken_arguments_are_refused(probe, tmp_path):
 
 def test_a_strong_signal_and_a_pending_request_are_alerts(probe):
     report = json.loads(json.dumps(probe.report))
-    report["run"]["pending"] = 1
+    report["evidence"]["requests"][0]["done"] = None
     report["membership"]["erased"]["after"] |= {"auc": {"value": 0.8, "low": 0.7, "high": 0.9}, "above_chance": True}
     conclusion = conclude(report)
-    assert "not finished" in conclusion["headline"] and "clearly better" in conclusion["headline"]
-    assert render(report | {"conclusion": conclusion}).count('class="alert"') == 2
+    assert conclusion["headline"].startswith("Pending requests: 1. In simulation, erased examples left a strong")
+    assert render(report | {"conclusion": conclusion}).count('class="badge alert">Alert') == 2
 
 
 def test_a_hundred_classes_fold_away_and_the_command_runs(tmp_path, monkeypatch, capsys):
@@ -319,7 +323,91 @@ def test_a_hundred_classes_fold_away_and_the_command_runs(tmp_path, monkeypatch,
     assert main(["audit", str(run.path), *arguments]) == 0
     assert len(json.loads(capsys.readouterr().out)["classes"]) == 100
     shown, folded = (tmp_path / "a.html").read_text(encoding="utf-8").split("<details>")
-    assert (shown.count("<bdi>class "), folded.count("<bdi>class ")) == (12, 88)
+    assert [len(re.findall(r"class \d+", part)) for part in (shown, folded)] == [12, 88]
+
+
+def test_the_report_opens_with_the_requests_and_the_files(run):
+    evidence = run.report["evidence"]
+    assert datetime.fromisoformat(evidence["requests"][0]["done"]) <= datetime.fromisoformat(evidence["date"])
+    assert datetime.fromisoformat(evidence["date"]).tzinfo == UTC
+    expected = {"request": 1, "action": "forget", "reference": None, "removed": 2, "unused": 1, "subjects": 0}
+    assert [{field: request[field] for field in expected} for request in evidence["requests"]] == [expected]
+    assert {file["path"]: file["state"] for file in evidence["files"]}[str(run.path)] == "clean"
+    opening = run.page[: run.page.index("<h2>Findings")]
+    assert all(text in opening for text in (evidence["date"], "removed 2", str(run.path)))
+
+
+def test_a_file_that_has_gone_reaches_the_headline(tmp_path):
+    run = train(tmp_path, Blobs(60), erase=False)
+    run.built[0].save_checkpoint(tmp_path / "moved.ckpt")
+    (tmp_path / "moved.ckpt").unlink()
+    report = audit_checkpoint(run.path, run.build, tmp_path / "a.html", **QUICK)
+    assert "Files that could not be checked: 1." in report["conclusion"]["headline"]
+    assert "The ledger has no request" in (tmp_path / "a.html").read_text(encoding="utf-8")
+
+
+def test_thousands_of_requests_fold_away_but_a_pending_one_and_a_stale_file_show(probe):
+    first = probe.report["evidence"]["requests"][0]
+    requests = [first | {"request": number, "reference": f"T-{number}"} for number in range(1, 5001)]
+    requests[7] |= {"done": None, "reference": HOSTILE[0]}
+    files = [{"path": f"{number}.ckpt", "state": "clean"} for number in range(50)]
+    files += [{"path": HOSTILE[1], "state": "stale"}]
+    page = render(probe.report | {"evidence": {"date": "today", "requests": requests, "files": files}})
+    shown = Parsed(re.sub(r"<details>.*?</details>", "", page, flags=re.DOTALL))
+    assert [text for text in shown.texts if text.startswith("T-")] == ["T-5000", "T-4999", "T-4998", "T-4997"]
+    assert {"pending", "stale", *HOSTILE[:2]} <= set(shown.texts) and shown.tags.isdisjoint({"script", "img"})
+    assert "5,000 in all" in page and "the JSON file has all" in page and len(page) < 200_000
+
+
+@pytest.fixture(scope="module")
+def people(tmp_path_factory):
+    """A run on 100 people with four examples each, which has erased two of them."""
+    dataset, ids = Blobs(400, names=[f"<b>kind's {number}" for number in range(3)]), [f"scan-{n}" for n in range(400)]
+    subjects = [f"patient-{number % 100}" for number in range(400)]
+    run = train(tmp_path_factory.mktemp("people"), dataset, erase=False, ids=ids, subjects=subjects)
+    run.built[2].unlearn(subjects=["patient-0", "patient-1"])
+    dataset.erased = {number for number in range(400) if number % 100 < 2}
+    return audited(run, tmp_path_factory.mktemp("report"))
+
+
+def test_a_run_with_subjects_is_audited_by_person_and_names_nobody(people):
+    report, in_core = people.report, {index % 100 for index in people.built[2].queried_indices}
+    assert (report["run"]["subjects"], report["run"]["core_subjects"]) == (98, len(in_core))
+    played = [report["membership"][group]["before"] for group in ("core", "erased", "never_used")]
+    assert 49 < sum(result["members"] + result["non_members"] for result in played) <= 98
+    assert report["accuracy"]["deletions"][-1] < 98 and "people deleted from the dataset" in people.page
+    assert people.dataset.violations == []
+    assert not re.search("patient-|scan-", people.page + json.dumps(report))
+
+
+def test_class_names_stand_in_one_place_in_files_that_say_what_they_are(people):
+    page, report = people.page, json.loads((people.output / "audit.json").read_text())
+    assert report["generator"] == "torch_unlearn" and '<meta name="generator" content="torch_unlearn">' in page
+    for entry in report["classes"]:
+        marked = f'<span class="name">{escape(entry.pop("name"))}</span>'
+        assert page.count(marked) == 1
+        page = page.replace(marked, "")
+    assert "kind" not in page + json.dumps(report) and 'class="name"' not in page
+
+
+@pytest.mark.parametrize("count", [1, 3])
+@pytest.mark.parametrize("model", [lambda: LinearProbe(None, 3), Network], ids=["probe", "network"])
+def test_a_run_with_very_few_people_is_audited_and_claims_nothing(tmp_path, model, count):
+    run = train(tmp_path, Blobs(60), model, erase=False, subjects=[number % count for number in range(60)])
+    report = audit_checkpoint(run.path, run.build, tmp_path / "a.html", **QUICK)
+    assert "too few erased people" in report["conclusion"]["headline"]
+
+
+@pytest.mark.parametrize(("terminal", "progress"), [(True, True), (True, False), (False, True)])
+def test_progress_shows_on_a_terminal_unless_it_is_turned_off(people, tmp_path, monkeypatch, terminal, progress):
+    stream = io.StringIO()
+    stream.isatty = lambda: terminal
+    monkeypatch.setattr(sys, "stderr", stream)
+    report = audit_checkpoint(people.path, people.build, tmp_path / "a.html", progress=progress, **QUICK)
+    bars = set(re.findall(r"\r([A-Z][a-z ]+):", stream.getvalue()))
+    expected = {"Embedding", "Accuracy curves", "Membership attack", "Trace of selection"}
+    assert bars == (expected if terminal and progress else set())
+    assert report["membership"] == people.report["membership"]
 
 
 KILLED = """

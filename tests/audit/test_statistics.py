@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from sklearn.metrics import roc_auc_score, roc_curve
 
-from torch_unlearn.audit.statistics import auc, needed, summarize, true_positive_rate, wilson
+from torch_unlearn.audit.statistics import auc, non_members_needed, summarize, true_positive_rate, wilson
 
 
 def test_estimates_match_scikit_learn_with_ties():
@@ -32,11 +32,11 @@ def test_intervals_cover_the_truth(shift):
 
 
 def test_a_rate_needs_enough_non_members():
-    assert (needed(0.01), needed(0.001)) == (368, 3688)
+    assert (non_members_needed(0.01), non_members_needed(0.001)) == (368, 3688)
     members = np.ones(50)
     for rate in (0.01, 0.001):
-        assert true_positive_rate(members, np.zeros(needed(rate) - 1), rate) is None
-        others = np.linspace(0, 2, needed(rate))
+        assert true_positive_rate(members, np.zeros(non_members_needed(rate) - 1), rate) is None
+        others = np.linspace(0, 2, non_members_needed(rate))
         assert true_positive_rate(members + 2, others, rate)["low"] > 0.9
         assert true_positive_rate(members, others, rate)["high"] < 0.1
 

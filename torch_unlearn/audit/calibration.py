@@ -52,4 +52,5 @@ def likelihood_ratio(observed: Scores, references: Scores, inside: NDArray[np.bo
 
 
 def _log_density(value: Scores, mean: Scores, variance: Scores) -> Scores:
+    """The log density of a Gaussian, up to a constant."""
     return -((value - mean) ** 2 / variance + np.log(variance)) / 2

@@ -1,60 +1,73 @@
-"""Accuracy against the number of deletions, for the core and for a uniform sample of its size."""
+"""Accuracy against the number of people deleted, for the core and for a uniform sample of its size."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from torch_unlearn.audit.lab import Lab, Positions
 from torch_unlearn.core.samplers import Uniform
 
-KINDS = ("random", "skewed")
 HELD_OUT = "held-out part of the surviving data"
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.2, 10_000
 
 
 def hold_out(lab: Lab, random: np.random.Generator) -> Positions:
-    """A random part of the pool. The examples outside the core would not do, as they are the easy ones."""
-    return np.sort(random.permutation(lab.everyone)[: min(int(_HELD_OUT_SHARE * len(lab.pool)), _MOST_HELD_OUT)])
+    """A random part of the pool, to measure accuracy on.
+
+    The examples outside the core would not do, as they are the easy ones. Nor would whole people, who may be classes.
+    """
+    return np.sort(random.permutation(lab.examples)[: min(int(_HELD_OUT_SHARE * len(lab.pool)), _MOST_HELD_OUT)])
 
 
 def measure_accuracy(
     lab: Lab, core: Positions, held: Positions | None, classes: int, steps: Sequence[float], random: np.random.Generator
 ) -> dict[str, Any]:
-    """Both curves for both kinds of request. Skewed requests all come from half of the classes.
+    """Delete more and more people, at random or from half of the classes (skewed), and measure accuracy.
 
     Args:
+        core: The core that the curves start at. With `held`, a new one is selected from the other examples.
         held: The examples to measure on, which are then not trained on. Without them, the learner's test set.
-        steps: The numbers of deletions, as shares of the examples in the classes that skewed requests come from.
+        classes: The number of classes.
+        steps: The numbers of deletions, as shares of the people whom skewed requests come from.
     """
-    learner = lab.learner
-    present = lab.everyone if held is None else lab.without(held)
+    present = lab.examples if held is None else np.delete(lab.examples, held)
     core = core if held is None else lab.select(present)
     uniform = lab.select(present, Uniform(len(core))) if len(core) else core
-    occurring = np.unique(lab.labels[present])
+    people, main_class = lab.people_in(present), _main_classes(lab, present, classes)
+    occurring = np.unique(main_class)
     targets = np.sort(random.permutation(occurring)[: max(len(occurring) // 2, 1)])
-    orders = {
-        "random": random.permutation(present),
-        "skewed": random.permutation(present[np.isin(lab.labels[present], targets)]),
-    }
+    orders = {"random": random.permutation(people), "skewed": random.permutation(people[np.isin(main_class, targets)])}
     counts = sorted({0, *(int(step * len(orders["skewed"])) for step in steps)})
-
-    def measure(left: int) -> dict[str, Any]:
-        scores, labels = learner.test() if held is None else (learner.scores(held), lab.pool.labels.cpu()[held])
-        right = scores.argmax(1) == labels
-        totals, hits = (part.bincount(minlength=classes)[:classes].tolist() for part in (labels, labels[right]))
-        per_class = [hit / total if total else None for hit, total in zip(hits, totals, strict=True)]
-        return {"left": left, "overall": int(right.sum()) / len(right), "per_class": per_class, "tested": len(right)}
-
-    curves: dict[str, dict[str, list[dict[str, Any]]]] = {kind: {} for kind in KINDS}
-    for name, start in (("core", core), ("uniform", uniform)):
-        learner.train(start)
-        first = measure(len(start))
-        for kind, order in orders.items():
-            points = curves[kind][name] = [first]
-            for count in counts[1:]:
-                # Erasing equals training on what is left, to the bit.
-                left = np.setdiff1d(start, order[:count])
-                learner.train(left)
-                points.append(measure(len(left)))
+    curves: dict[str, dict[str, list[dict[str, Any]]]] = {kind: {} for kind in orders}
+    with lab.progress_bar("Accuracy curves", 2 * (2 * len(counts) - 1)) as bar:
+        for name, start in (("core", core), ("uniform", uniform)):
+            first = _train_and_test(lab, start, held, classes)
+            bar.update()
+            for kind, order in orders.items():
+                points = curves[kind][name] = [first]
+                for count in counts[1:]:
+                    # Erasing equals training on what is left, to the bit.
+                    left = np.setdiff1d(start, lab.examples_of(order[:count]))
+                    points.append(_train_and_test(lab, left, held, classes))
+                    bar.update()
     return {"deletions": counts, "skewed_classes": targets.tolist(), **curves}
+
+
+def _main_classes(lab: Lab, present: Positions, classes: int) -> NDArray[np.int64]:
+    """The most frequent class of each person who owns any of these examples, in the order of the people."""
+    pairs, counts = np.unique(lab.owners[present] * classes + lab.labels[present], return_counts=True)
+    owners, labels = np.divmod(pairs[np.argsort(-counts, kind="stable")], classes)
+    _, first = np.unique(owners, return_index=True)
+    return labels[first]
+
+
+def _train_and_test(lab: Lab, core: Positions, held: Positions | None, classes: int) -> dict[str, Any]:
+    """One point of a curve: the accuracy of a model trained on `core`, overall and for each class."""
+    lab.learner.train(core)
+    scores, labels = lab.learner.test() if held is None else (lab.learner.scores(held), lab.pool.labels.cpu()[held])
+    right = scores.argmax(1) == labels
+    totals, hits = (part.bincount(minlength=classes)[:classes].tolist() for part in (labels, labels[right]))
+    per_class = [hit / total if total else None for hit, total in zip(hits, totals, strict=True)]
+    return {"left": len(core), "overall": int(right.sum()) / len(right), "per_class": per_class, "tested": len(right)}

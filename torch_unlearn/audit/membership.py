@@ -1,18 +1,19 @@
-"""The membership game: a coin decides whether an example is in the dataset, and the attacker guesses the coin.
+"""The membership game: a coin decides whether a person is in the dataset, and the attacker guesses the coin.
 
 Groups are fixed before the coins are tossed, so members and non-members are equally hard. Selection is run again
 on every simulated dataset, so whatever it gives away is there to be found.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from torch_unlearn.audit.calibration import likelihood_ratio, margins
-from torch_unlearn.audit.lab import Lab, Positions
+from torch_unlearn.audit.lab import Lab, People, Positions
 from torch_unlearn.audit.statistics import Scores, summarize
 
 GROUPS = ("core", "erased", "never_used")
@@ -24,20 +25,22 @@ Coins = NDArray[np.bool_]
 
 
 def measure_membership(lab: Lab, references: int, rounds: int, random: np.random.Generator) -> dict[str, Any]:
-    """The attack's success on each group at each stage, pooled over independent rounds.
+    """The attack's success on each group of people at each stage, pooled over independent rounds.
 
-    `selected` is the share of a group's members that the sampler picked in the simulated runs. The core has one more
-    stage, `certain`, which skips selection: the non-members are held out of the core, and every member is trained on.
+    `selected` is the share of a group's members of whom the sampler picked anything in the simulated runs. The core
+    has one more stage, `certain`, which skips selection: the non-members are held out of the core, and every member is
+    trained on.
     """
     guesses: dict[str, dict[str, list[Scores]]] = {group: defaultdict(list) for group in GROUPS}
     truth: dict[str, list[Coins]] = defaultdict(list)
     selected: dict[str, list[Coins]] = defaultdict(list)
-    for _ in range(rounds):
-        for group, coins, picked, by_stage in _play(lab, references, random):
-            truth[group].append(coins)
-            selected[group].append(picked[coins])
-            for stage, guess in by_stage.items():
-                guesses[group][stage].append(guess)
+    with lab.progress_bar("Membership attack", rounds * (references + 2)) as bar:
+        for _ in range(rounds):
+            for group, coins, picked, by_stage in _play_round(lab, references, random, bar.update):
+                truth[group].append(coins)
+                selected[group].append(picked[coins])
+                for stage, guess in by_stage.items():
+                    guesses[group][stage].append(guess)
     results: dict[str, Any] = {}
     for group in GROUPS:
         coins, picked = np.concatenate(truth[group]), np.concatenate(selected[group])
@@ -48,51 +51,78 @@ def measure_membership(lab: Lab, references: int, rounds: int, random: np.random
     return results
 
 
-def _draw_groups(lab: Lab, random: np.random.Generator) -> list[Positions]:
-    """Two halves of the core, and at most half of the rest, so that a simulated run can still fill its budget."""
-    core, rest = random.permutation(lab.fresh_core), random.permutation(lab.without(lab.fresh_core))
+def _draw_groups(lab: Lab, random: np.random.Generator) -> list[People]:
+    """Two halves of the core's people, and at most half of the rest, so that a simulated run can fill its budget."""
+    core = random.permutation(lab.people_in(lab.fresh_core))
+    rest = random.permutation(lab.people_outside(lab.fresh_core))
     return [group[:_LARGEST_GROUP] for group in (*np.array_split(core, 2), rest[: len(rest) // 2])]
 
 
-def _play(
-    lab: Lab, references: int, random: np.random.Generator
+def _list_examples(lab: Lab, players: People) -> tuple[Positions, NDArray[np.int64]]:
+    """The players' examples, player by player, and for each example the index of its owner in `players`."""
+    examples, order = lab.examples_of(players), np.argsort(players)
+    player_of = order[np.searchsorted(players[order], lab.owners[examples])]
+    by_player = np.argsort(player_of, kind="stable")
+    return examples[by_player], player_of[by_player]
+
+
+def _play_round(
+    lab: Lab, references: int, random: np.random.Generator, advance: Callable[[], object]
 ) -> Iterator[tuple[str, Coins, Coins, dict[str, Scores]]]:
-    """For each group: the coins, who was selected, and the attacker's scores at each stage."""
+    """For each group: the coins, who was selected, and the attacker's score for each person at each stage."""
     groups = _draw_groups(lab, random)
     players = np.concatenate(groups)
+    examples, player_of = _list_examples(lab, players)
     group_of = np.repeat(GROUPS, [len(group) for group in groups])
     asks, unused = group_of != "core", group_of == "never_used"
+    simulate = partial(_simulate, lab, players, examples, advance)
     inside = random.permuted(np.tile(np.arange(references)[:, None] % 2 == 0, len(players)), axis=0)
-    known = [_simulate(lab, players, coins, asks, reselect=False)[1] for coins in inside]
-    before, after = np.stack(known, 1)
+    before, after = np.stack([simulate(coins, asks, reselect=False)[1] for coins in inside], 1)
     coins = np.concatenate([random.permutation(len(group)) % 2 == 0 for group in groups])
-    of_core = _simulate(lab, players, coins, asks, reselect=True)
-    # With core examples missing, some never-used ones would take their places. So these get a run of their own.
-    of_unused = _simulate(lab, players, coins | ~unused, unused, reselect=True)
-    lab.learner.train(np.setdiff1d(lab.fresh_core, players[~coins & ~asks]))
-    certain = margins(lab.learner.scores(players), lab.labels[players])
+    of_core = simulate(coins, asks, reselect=True)
+    # With people of the core missing, some never-used ones would take their places. So these get a run of their own.
+    of_unused = simulate(coins | ~unused, unused, reselect=True)
+    lab.learner.train(np.setdiff1d(lab.fresh_core, lab.examples_of(players[~coins & ~asks])))
+    certain = _measure_margins(lab, examples)
     for group, (core, observed) in zip(GROUPS, (of_core, of_core, of_unused), strict=True):
-        mine = group_of == group
+        in_group = group_of == group
+        theirs = in_group[player_of]
         stages = list(zip(STAGES, observed, (before, after, after), strict=True))
         stages += [("certain", certain, before)] if group == "core" else []
-        guesses = {
-            stage: likelihood_ratio(seen[mine], calibration[:, mine], inside[:, mine])
-            for stage, seen, calibration in stages
-        }
-        yield group, coins[mine], np.isin(players[mine], core), guesses
+        guesses = {}
+        for stage, seen, calibration in stages:
+            ratios = likelihood_ratio(seen[theirs], calibration[:, theirs], inside[:, player_of[theirs]])
+            # A person's examples share one coin, so their log-likelihood ratios add up.
+            guesses[stage] = np.bincount(player_of[theirs], ratios, len(players))[in_group].astype(np.float64)
+        yield group, coins[in_group], np.isin(players[in_group], lab.people_in(core)), guesses
 
 
 def _simulate(
-    lab: Lab, players: Positions, present: Coins, asks: Coins, reselect: bool
+    lab: Lab,
+    players: People,
+    examples: Positions,
+    advance: Callable[[], object],
+    present: Coins,
+    asks: Coins,
+    reselect: bool,
 ) -> tuple[Positions, list[Scores]]:
-    """Select, train, erase those who ask and perhaps reselect. Return the first core, and the margins at each stage."""
-    learner, labels = lab.learner, lab.labels[players]
+    """Select and train with the players who are present, erase those who ask, and perhaps reselect.
+
+    Returns:
+        The first core, and the margins of `examples` at each stage.
+    """
     core = lab.select(lab.without(players[~present]))
-    learner.train(core)
-    seen = [margins(learner.scores(players), labels)]
-    learner.erase(np.sort(players[present & asks]))
-    seen.append(margins(learner.scores(players), labels))
+    lab.learner.train(core)
+    seen = [_measure_margins(lab, examples)]
+    lab.learner.erase(lab.examples_of(players[present & asks]))
+    seen.append(_measure_margins(lab, examples))
     if reselect:
-        learner.train(lab.select(lab.without(players[~present | asks])))
-        seen.append(margins(learner.scores(players), labels))
+        lab.learner.train(lab.select(lab.without(players[~present | asks])))
+        seen.append(_measure_margins(lab, examples))
+    advance()
     return core, seen
+
+
+def _measure_margins(lab: Lab, examples: Positions) -> Scores:
+    """The margins that the learner's present model gives these examples."""
+    return margins(lab.learner.scores(examples), lab.labels[examples])

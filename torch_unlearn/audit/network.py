@@ -34,6 +34,9 @@ class NetworkLearner:
         run.record = dataclasses.replace(run.current, manifest=self.survivors.keeping(keep.tolist()))
         run.data.custody.observer = lambda checkpoint: None
         run.replay()
+        if not len(core):
+            # No fit has attached the data to the Trainer, so it cannot route the batch hooks.
+            run.model.trainer = None
         self._core = core
 
     def erase(self, request: Positions) -> None:

@@ -3,9 +3,11 @@
 import io
 import json
 import logging
+import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +19,7 @@ from torch_unlearn.audit.membership import FEWEST_REFERENCES, measure_membership
 from torch_unlearn.audit.page import render
 from torch_unlearn.audit.survivors import Survivors, read_survivors
 from torch_unlearn.checkpoint.opening import Build, Opened, PathLike, build_throwaway, restore_run
+from torch_unlearn.checkpoint.status import status
 from torch_unlearn.checkpoint.verify import CannotCompare, compare
 from torch_unlearn.core.limits import check_count
 from torch_unlearn.core.receipt import Capacity
@@ -40,18 +43,33 @@ def audit_checkpoint(
     ledger: PathLike | None = None,
     rounds: int | None = None,
     seed: int = 0,
+    progress: bool = True,
 ) -> dict[str, Any]:
     """Verify a checkpoint, simulate erasures on its surviving data, attack the results, and write a report.
 
     The report is one HTML page and, beside it, the returned data as JSON. No other file changes, and no erased
-    example is read. A model other than a `LinearProbe` is trained about `2 * references + 16` times.
+    example is read. Where the run has subjects, the simulated requests name people. A model other than a `LinearProbe`
+    is trained about `2 * references + 16` times.
 
     Args:
+        path: The checkpoint.
         build: Makes a new (trainer, model, data) as the run had them. The model's forward must give class scores.
+        output: The page's path, which ends in .html.
         references: How many reference models calibrate the membership attack.
         ledger: The ledger's path, if it has moved apart from the checkpoint.
         rounds: How often the attack is repeated, for narrower intervals. By default 3 for a `LinearProbe`, else 1.
         seed: Seeds the simulated requests and the attack's coins.
+        progress: Whether to show progress bars on standard error, if that is a terminal.
+
+    Returns:
+        The report, as in the JSON file. docs/audit.md lists its keys.
+
+    Raises:
+        UnlearningError: If the checkpoint is stale, its ledger is missing, or `build` does not give its run.
+
+    Example:
+        >>> report = audit_checkpoint("run/model.ckpt", build, "audit.html")  # doctest: +SKIP
+        >>> print(report["conclusion"]["headline"])  # doctest: +SKIP
     """
     check_count(references, "references", least=FEWEST_REFERENCES)
     check_count(1 if rounds is None else rounds, "rounds")
@@ -64,19 +82,22 @@ def audit_checkpoint(
             "Pass its path as `ledger`, or with --ledger."
         )
     opened.refuse_stale()
+    evidence = _evidence(opened.path, opened.ledger.path)
+    progress = progress and sys.stderr.isatty()
     rounds = rounds or (_PROBE_ROUNDS if opened.record.probe else _NETWORK_ROUNDS)
     with isolated(), _quiet():
         built = build_throwaway(build)
         verification = _verify(opened, built)
-        survivors = read_survivors(restore_run(opened, built, None), opened.ledger)
+        survivors = read_survivors(restore_run(opened, built, None), opened.ledger, progress)
         report = {
+            "evidence": evidence,
             "run": _describe(opened, opened.ledger, survivors, type(built[1]).__name__),
             "settings": {"references": references, "rounds": rounds, "seed": seed},
             "verification": verification,
-            "classes": _make_up(survivors),
+            "classes": _count_classes(survivors),
             **_experiments(survivors, opened.record.probe, references, rounds, seed),
         }
-    report = {"conclusion": conclude(report)} | report
+    report = {"generator": "torch_unlearn", "conclusion": conclude(report)} | report
     files.write(page.with_suffix(".json"), io.BytesIO(json.dumps(report, indent=1, allow_nan=False).encode()))
     # A class name from a file name that is not valid UTF-8 holds surrogates.
     files.write(page, io.BytesIO(render(report).encode(errors="backslashreplace")))
@@ -108,6 +129,21 @@ def _quiet() -> Iterator[None]:
             logger.setLevel(level)
 
 
+def _evidence(checkpoint: Path, ledger: Path) -> dict[str, Any]:
+    """The date, the requests and the files. Of a receipt only the counts are taken, so no id or subject is."""
+    (found,) = status(checkpoint, ledger)
+    requests = [
+        {field: request.get(field) for field in ("request", "time", "action", "reference", "done")}
+        | {field: count for field, count in request.items() if type(count) is int}
+        for request in found["requests"]
+    ]
+    return {
+        "date": datetime.now(UTC).isoformat(timespec="seconds"),
+        "requests": requests,
+        "files": [{"path": file["path"], "state": file["state"]} for file in found["files"]],
+    }
+
+
 def _verify(opened: Opened, built: tuple[Any, Any, Any]) -> dict[str, Any]:
     try:
         return {"result": compare(opened, built), "reason": None}
@@ -116,7 +152,9 @@ def _verify(opened: Opened, built: tuple[Any, Any, Any]) -> dict[str, Any]:
 
 
 def _describe(opened: Opened, ledger: Ledger, survivors: Survivors, model: str) -> dict[str, Any]:
-    record = opened.record
+    """What was audited. The counts of subjects are None where the run has none."""
+    record, lab = opened.record, survivors.lab
+    has_subjects = lab.pool.subjects is not None
     return {
         "checkpoint": opened.path.name,
         "weights_sha256": state_digest(opened.checkpoint["state_dict"]),
@@ -124,8 +162,10 @@ def _describe(opened: Opened, ledger: Ledger, survivors: Survivors, model: str) 
         "model": model,
         "probe": record.probe,
         "sampler": record.manifest.sampler,
-        "surviving": len(survivors.lab.pool),
+        "surviving": len(lab.pool),
         "core": len(survivors.core),
+        "subjects": len(lab.people_in(lab.examples)) if has_subjects else None,
+        "core_subjects": len(lab.people_in(survivors.core)) if has_subjects else None,
         "selected": record.selected,
         "reselect_due": Capacity(len(survivors.core), record.selected).reselect_due,
         "ledger_entries": len(ledger.requests()),
@@ -133,7 +173,8 @@ def _describe(opened: Opened, ledger: Ledger, survivors: Survivors, model: str) 
     }
 
 
-def _make_up(survivors: Survivors) -> list[dict[str, Any]]:
+def _count_classes(survivors: Survivors) -> list[dict[str, Any]]:
+    """The size of each class. A class may be a person, so its name stands nowhere else in the report."""
     labels, count = survivors.lab.labels, len(survivors.names)
     everyone, core = (np.bincount(part, minlength=count).tolist() for part in (labels, labels[survivors.core]))
     return [
@@ -143,6 +184,7 @@ def _make_up(survivors: Survivors) -> list[dict[str, Any]]:
 
 
 def _experiments(survivors: Survivors, probe: bool, references: int, rounds: int, seed: int) -> dict[str, Any]:
+    """The three simulations, each with a random generator of its own."""
     lab, (for_curves, for_attack, for_trace) = survivors.lab, np.random.default_rng(seed).spawn(3)
     held = None if survivors.tested_on else curves.hold_out(lab, for_curves)
     steps = _PROBE_STEPS if probe else _NETWORK_STEPS

@@ -22,7 +22,7 @@ def wilson(share: float, count: float) -> tuple[float, float]:
     return max(0.0, min(share, middle - reach)), min(1.0, max(share, middle + reach))
 
 
-def _beaten(scores: Scores, others: Scores) -> Scores:
+def _share_below(scores: Scores, others: Scores) -> Scores:
     """For each score, the share of `others` below it. A tie counts half."""
     others = np.sort(others)
     return (others.searchsorted(scores, "left") + others.searchsorted(scores, "right")) / (2 * len(others))
@@ -35,14 +35,14 @@ def auc(members: Scores, others: Scores) -> Estimate | None:
     """
     if min(len(members), len(others)) < FEWEST:
         return None
-    wins, losses = _beaten(members, others), _beaten(others, members)
+    wins, losses = _share_below(members, others), _share_below(others, members)
     value = float(wins.mean())
     variance = float(wins.var(ddof=1) / len(wins) + losses.var(ddof=1) / len(losses))
     low, high = wilson(value, value * (1 - value) / variance if variance else min(len(wins), len(losses)))
     return {"value": value, "low": low, "high": high}
 
 
-def needed(rate: float) -> int:
+def non_members_needed(rate: float) -> int:
     """The fewest non-members whose top score lies above the threshold for `rate`, with 97.5% confidence."""
     return math.ceil(math.log(_TAIL) / math.log1p(-rate))
 
@@ -60,7 +60,7 @@ def true_positive_rate(members: Scores, others: Scores, rate: float) -> Estimate
 
     The threshold is itself estimated, from a handful of non-members, so the interval spans its order statistics too.
     """
-    if len(members) < FEWEST or len(others) < needed(rate):
+    if len(members) < FEWEST or len(others) < non_members_needed(rate):
         return None
     descending = np.sort(others)[::-1]
     fewest, most = _binomial_range(len(others), rate)

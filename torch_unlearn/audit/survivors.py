@@ -9,7 +9,7 @@ import torch
 
 from torch_unlearn.audit.lab import Lab, Learner, Positions, ProbeLearner
 from torch_unlearn.audit.network import NetworkLearner
-from torch_unlearn.core.ids import keys
+from torch_unlearn.core.ids import Id, keys
 from torch_unlearn.core.pool import Pool
 from torch_unlearn.core.samplers import Sampler, describe, resolve
 from torch_unlearn.data.classes import Classes, Numbering, number_labels
@@ -29,7 +29,14 @@ _FEWEST_SURVIVORS = 10
 
 @dataclass(frozen=True)
 class Survivors:
-    """`core` is the checkpoint's, `names` has an entry for every class, and `tested_on` is None without a set."""
+    """What is left of a run's data.
+
+    Attributes:
+        lab: The surviving examples, with the run's sampler and model.
+        core: The checkpoint's core.
+        names: For every class, its name or None.
+        tested_on: The name of the set that the learner tests on, or None without one.
+    """
 
     lab: Lab
     core: Positions
@@ -37,16 +44,18 @@ class Survivors:
     tested_on: str | None
 
 
-def read_survivors(run: Run, ledger: Ledger) -> Survivors:
+def read_survivors(run: Run, ledger: Ledger, progress: bool) -> Survivors:
+    """Embed the examples that were not erased, and set up the run's sampler and model to simulate on them."""
     source, manifest, device = run.data.source, run.current.manifest, run.trainer.strategy.root_device
     indices = _indices(source, manifest, ledger)
-    sampler = _frozen_sampler(run, len(indices))
-    ids = [source.dataset_ids.ids[index] for index in indices]
-    embedded = _embed(run, source, indices)
+    ids, owners = [source.dataset_ids.ids[index] for index in indices], source.dataset_ids.subjects
+    subjects = None if owners is None else [owners[index] for index in indices]
+    sampler = _frozen_sampler(run, len(indices), subjects)
+    embedded = _embed(run, source, indices, progress)
     limit = None if run.probe is None else run.probe.num_classes
     labels, classes = number_labels(embedded.labels, ids, manifest.classes or source.rows.folder_classes, limit)
     count = limit or max(int(labels.max()) + 1, len(classes or ()))
-    pool = Pool(ids, labels.to(device), embedded.rows, device)
+    pool = Pool(ids, labels.to(device), embedded.rows, device, subjects=subjects)
     tested_on, held_out = _held_out(run)
     learner: Learner
     if run.probe is None:
@@ -55,14 +64,16 @@ def read_survivors(run: Run, ledger: Ledger) -> Survivors:
     elif held_out is None:
         learner = ProbeLearner(pool, count)
     else:
-        test, numbering = _embed(run, held_out, list(range(len(held_out.dataset_ids.ids)))), Numbering(classes)
+        test = _embed(run, held_out, list(range(len(held_out.dataset_ids.ids))), progress)
+        numbering = Numbering(classes)
         numbers = [numbering(label) if isinstance(label, str) else label for label in test.labels]
         learner = ProbeLearner(
             pool, count, (test.rows, number_labels([*numbers], held_out.dataset_ids.ids, None, count)[0])
         )
     places = {key: place for place, key in enumerate(keys(ids))}
     core = np.array([places[key] for key in keys(manifest.ids)], dtype=np.int64)
-    return Survivors(Lab(pool, sampler, learner), core, [*(classes or ()), *[None] * count][:count], tested_on)
+    lab = Lab(pool, sampler, learner, progress)
+    return Survivors(lab, core, [*(classes or ()), *[None] * count][:count], tested_on)
 
 
 def _indices(source: Source, manifest: Manifest, ledger: Ledger) -> list[int]:
@@ -79,10 +90,10 @@ def _indices(source: Source, manifest: Manifest, ledger: Ledger) -> list[int]:
     return indices
 
 
-def _frozen_sampler(run: Run, count: int) -> Sampler:
+def _frozen_sampler(run: Run, count: int, subjects: list[Id] | None) -> Sampler:
     """The callback's sampler with the settings that the run froze, such as its budget as a count."""
     assert run.callback is not None
-    sampler: Any = resolve(run.callback.sampler, count)
+    sampler: Any = resolve(run.callback.sampler, count, subjects)
     recorded, given = run.current.manifest.sampler, describe(sampler)
     if dataclasses.is_dataclass(type(sampler)) and given.keys() == recorded.keys():
         numbers = {name: value for name, value in recorded.items() if isinstance(value, int | float)}
@@ -96,11 +107,11 @@ def _frozen_sampler(run: Run, count: int) -> Sampler:
     return frozen
 
 
-def _embed(run: Run, source: Source, indices: list[int]) -> Embedded:
+def _embed(run: Run, source: Source, indices: list[int], progress: bool) -> Embedded:
     assert run.callback is not None
     encoder = run.callback.encoder if run.probe is None else run.probe.encoder
     device, loading = run.trainer.strategy.root_device, run.data.worker_options()
-    return embed(source, indices, BuiltinEncoder() if encoder is None else encoder, device, loading, progress=False)
+    return embed(source, indices, BuiltinEncoder() if encoder is None else encoder, device, loading, progress)
 
 
 def _held_out(run: Run) -> tuple[str | None, Source | None]:

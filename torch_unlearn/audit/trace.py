@@ -14,21 +14,27 @@ def compare(stored: Positions, rerun: Positions) -> dict[str, Any]:
 
 
 def measure_trace(lab: Lab, trials: int, random: np.random.Generator) -> dict[str, Any]:
-    """Erase one example at a time, and count how often selecting again on the survivors gives another core."""
+    """Erase one person at a time, and count how often selecting again on the survivors gives another core.
+
+    There are up to `trials` people from outside the core, under `never_used`, and as many from it, under `core`.
+    """
     core = lab.fresh_core
-    found: dict[str, list[dict[str, Any]]] = {"never_used": [], "core": [], "core_reselected": []}
-    for request in random.permutation(lab.without(core))[:trials, None]:
-        found["never_used"].append(compare(core, lab.select(lab.without(request))))
-    for request in random.permutation(core)[:trials, None]:
-        survivors = lab.without(request)
-        rerun = lab.select(survivors)
-        found["core"].append(compare(np.setdiff1d(core, request), rerun))
-        found["core_reselected"].append(compare(lab.select(survivors), rerun))
+    groups = {
+        "never_used": random.permutation(lab.people_outside(core))[:trials],
+        "core": random.permutation(lab.people_in(core))[:trials],
+    }
+    found: dict[str, list[dict[str, Any]]] = {group: [] for group in groups}
+    with lab.progress_bar("Trace of selection", sum(map(len, groups.values()))) as bar:
+        for group, people in groups.items():
+            for request in people[:, None]:
+                survivors = lab.without(request)
+                found[group].append(compare(np.intersect1d(core, survivors), lab.select(survivors)))
+                bar.update()
     return {
-        case: {
+        group: {
             "trials": len(results),
             "detected": sum(result["differs"] for result in results),
             "only_stored": sum(result["only_stored"] for result in results) / max(len(results), 1),
         }
-        for case, results in found.items()
+        for group, results in found.items()
     }
