@@ -31,7 +31,7 @@ def make_report(verified, requests, states, erased, never_used, trace, subjects)
         "evidence": {"requests": requests, "files": [{"state": state} for state in states]},
         "verification": {"result": verified, "reason": "max_epochs differs."},
         "membership": {
-            "core": {"certain": STRONG},
+            "core": {"certain": CHANCE, "before": CHANCE, "after": SIGNAL},
             "erased": dict(zip(("before", "after", "reselected"), erased, strict=True)),
             "never_used": dict(zip(("before", "after"), never_used, strict=True)),
         },
@@ -68,6 +68,7 @@ def test_in_every_combination_the_headline_claims_no_more_than_the_findings(veri
         }
         assert {claim: claim in headline for claim in facts} == facts, headline
         assert ("examples" if subjects else "people") not in headline
+        assert "can be recognised" in conclusion["findings"]["core"]["title"]
         alerts = " ".join(finding["title"] for finding in findings if finding["level"] == "alert")
         assert bool(alerts) == alarming and headline.startswith(alerts)
         for finding in findings:

@@ -74,7 +74,7 @@ def test_every_simulated_dataset_and_request_holds_whole_people():
         assert {count for examples in seen for count in np.bincount(OWNERS[examples])} == {0, EXAMPLES // PEOPLE}
 
 
-def test_the_curves_delete_people_and_skewed_ones_by_their_most_frequent_class():
+def test_the_curves_delete_people_and_skewed_ones_by_their_class():
     cores = []
 
     class Listening(ProbeLearner):
@@ -85,13 +85,19 @@ def test_the_curves_delete_people_and_skewed_ones_by_their_most_frequent_class()
         def test(self):
             return self.scores(np.arange(EXAMPLES)), self.pool.labels
 
-    # Everyone's first example is of class 0, and the other nine are of a class of their own.
-    lab = make_lab(Uniform(1.0), Listening, labels=np.where(np.arange(EXAMPLES) < PEOPLE, 0, OWNERS % CLASSES))
+    lab = make_lab(Uniform(1.0), Listening, labels=OWNERS % CLASSES)
     curves = measure_accuracy(lab, lab.fresh_core, None, CLASSES, (1.0,), np.random.default_rng(0))
     _, after_random, after_skewed = cores[:3]
     assert curves["deletions"] == [0, PEOPLE // 2]
     assert sorted(np.bincount(OWNERS[after_random], minlength=PEOPLE)) == [0] * 80 + [10] * 80
     assert np.array_equal(after_skewed, np.flatnonzero(~np.isin(OWNERS % CLASSES, curves["skewed_classes"])))
+
+
+def test_the_curves_reach_about_half_of_the_people_if_all_have_the_same_mix_of_classes():
+    lab = make_lab(Uniform(0.1), labels=np.arange(EXAMPLES) // PEOPLE % CLASSES)
+    for seed in range(3):
+        curves = measure_accuracy(lab, lab.fresh_core, lab.examples[::7], CLASSES, (1.0,), np.random.default_rng(seed))
+        assert 0.3 * PEOPLE < curves["deletions"][-1] < 0.7 * PEOPLE
 
 
 def test_a_number_and_its_text_are_one_subject():

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from torch_unlearn.audit.statistics import FEWEST
+
 Report = dict[str, Any]
 
 CLEAR, NOTE, ALERT, UNKNOWN = "clear", "note", "alert", "unknown"
@@ -36,7 +38,7 @@ def conclude(report: Report) -> dict[str, Any]:
         "unchecked": _unchecked(evidence["files"]),
         "erased": _erased(membership["erased"], who),
         "never_used": _never_used(membership["never_used"], who),
-        "core": _core(membership["core"]["certain"], who),
+        "core": _core(membership["core"], who),
         "trace": _trace(report["trace"]["checkpoint"]),
         "accuracy": _accuracy(report["accuracy"], report["run"], who),
     }
@@ -56,8 +58,11 @@ def _headline(findings: dict[str, Finding]) -> str:
     concerns a simulation. Everything else stands in it if it is bad news.
     """
     shown = {"verification"} | {name for name, finding in findings.items() if finding.level != CLEAR}
-    # These describe the model in use. So does an attack that had too few outside the core to say anything.
-    shown -= {"core", "accuracy"} | ({"never_used"} if findings["never_used"].level == UNKNOWN else set())
+    # These two are about the model in use, and not about erasure.
+    shown -= {"core", "accuracy"}
+    # Where nearly everyone is in the core, having too few outside it to attack is no news.
+    if findings["never_used"].level == UNKNOWN:
+        shown.remove("never_used")
     if findings["verification"].level == CLEAR and all(finding.level != ALERT for finding in findings.values()):
         shown.add("erased")
     chosen = [finding for name, finding in findings.items() if name in shown]
@@ -72,7 +77,7 @@ def _auc(result: Report) -> str:
 def _too_few(who: str, result: Report) -> Finding:
     """The finding of an attack that gave no estimate."""
     counts = f"{result['members']:,} members and {result['non_members']:,} non-members"
-    text = f"With {counts}, no rate can be estimated. More rounds give more of both."
+    text = f"There were {counts} over all rounds, and an estimate needs {FEWEST} of each."
     return Finding(UNKNOWN, f"There are too few {who} to test by an attack.", text)
 
 
@@ -154,11 +159,13 @@ def _never_used(stages: Report, who: str) -> Finding:
     return Finding(NOTE, f"Never-used {who} showed a signal.", text)
 
 
-def _core(result: Report, who: str) -> Finding:
-    """What the attack found of those who are still trained on."""
-    if result["auc"] is None:
-        return _too_few(f"{who} in the core", result)
-    text = f"The attack reaches {_auc(result)}. Until they are erased, {who} in the core have no protection."
+def _core(stages: Report, who: str) -> Finding:
+    """What the attack found of those who are still trained on, at the stage where it found most."""
+    results = [stages[stage] for stage in ("certain", "before", "after")]
+    if results[0]["auc"] is None:
+        return _too_few(f"{who} in the core", results[0])
+    result = max(results, key=lambda result: (result["above_chance"], result["auc"]["value"]))
+    text = f"The attack reaches up to {_auc(result)}. Until they are erased, {who} in the core have no protection."
     outcome = "can be recognised" if result["above_chance"] else "were not recognised"
     return Finding(NOTE, f"{who.capitalize()} still in the core {outcome}.", text)
 

@@ -35,10 +35,10 @@ def measure_accuracy(
     present = lab.examples if held is None else np.delete(lab.examples, held)
     core = core if held is None else lab.select(present)
     uniform = lab.select(present, Uniform(len(core))) if len(core) else core
-    people, main_class = lab.people_in(present), _main_classes(lab, present, classes)
-    occurring = np.unique(main_class)
+    people, class_of = lab.people_in(present), _draw_classes(lab, present, random.spawn(1)[0])
+    occurring = np.unique(class_of)
     targets = np.sort(random.permutation(occurring)[: max(len(occurring) // 2, 1)])
-    orders = {"random": random.permutation(people), "skewed": random.permutation(people[np.isin(main_class, targets)])}
+    orders = {"random": random.permutation(people), "skewed": random.permutation(people[np.isin(class_of, targets)])}
     counts = sorted({0, *(int(step * len(orders["skewed"])) for step in steps)})
     curves: dict[str, dict[str, list[dict[str, Any]]]] = {kind: {} for kind in orders}
     with lab.progress_bar("Accuracy curves", 2 * (2 * len(counts) - 1)) as bar:
@@ -55,12 +55,14 @@ def measure_accuracy(
     return {"deletions": counts, "skewed_classes": targets.tolist(), **curves}
 
 
-def _main_classes(lab: Lab, present: Positions, classes: int) -> NDArray[np.int64]:
-    """The most frequent class of each person who owns any of these examples, in the order of the people."""
-    pairs, counts = np.unique(lab.owners[present] * classes + lab.labels[present], return_counts=True)
-    owners, labels = np.divmod(pairs[np.argsort(-counts, kind="stable")], classes)
-    _, first = np.unique(owners, return_index=True)
-    return labels[first]
+def _draw_classes(lab: Lab, present: Positions, random: np.random.Generator) -> NDArray[np.int64]:
+    """For each person who owns any of these examples, the class of a random one of theirs.
+
+    The most frequent class would not do, as it can be the same one for nearly everyone.
+    """
+    shuffled = random.permutation(present)
+    _, first = np.unique(lab.owners[shuffled], return_index=True)
+    return lab.labels[shuffled[first]]
 
 
 def _train_and_test(lab: Lab, core: Positions, held: Positions | None, classes: int) -> dict[str, Any]:
