@@ -39,7 +39,7 @@ def test_the_pooled_attack_finds_a_model_that_skipped_its_retraining():
 
 def test_pooling_finds_more_than_single_examples_and_its_intervals_count_people():
     pooled, single = (play(make_lab(Uniform(1.0), subjects=owners))["erased"]["before"] for owners in (OWNERS, None))
-    assert pooled["auc"]["low"] > single["auc"]["high"]
+    assert pooled["auc"]["low"] > 0.8 > single["auc"]["high"]
     assert (pooled["members"], pooled["non_members"], single["members"]) == (PEOPLE / 2, PEOPLE / 2, EXAMPLES / 2)
 
 
