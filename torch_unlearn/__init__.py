@@ -9,17 +9,18 @@ if TYPE_CHECKING:
     from torch_unlearn.checkpoint.forget import reselect_checkpoint as reselect_checkpoint
     from torch_unlearn.checkpoint.forget import unlearn_checkpoint as unlearn_checkpoint
     from torch_unlearn.checkpoint.verify import verify_checkpoint as verify_checkpoint
-    from torch_unlearn.core.bbq import BBQ as BBQ
     from torch_unlearn.core.classifier import CoreSetClassifier as CoreSetClassifier
-    from torch_unlearn.core.general_bbq import GeneralBBQ as GeneralBBQ
-    from torch_unlearn.core.laws import check_sampler as check_sampler
-    from torch_unlearn.core.oracles import KernelRidge as KernelRidge
-    from torch_unlearn.core.oracles import Oracle as Oracle
+    from torch_unlearn.core.heads import KernelRidge as KernelRidge
+    from torch_unlearn.core.heads import Oracle as Oracle
+    from torch_unlearn.core.heads import Ridge as Ridge
     from torch_unlearn.core.pool import Pool as Pool
     from torch_unlearn.core.receipt import Receipt as Receipt
+    from torch_unlearn.core.samplers import BBQ as BBQ
     from torch_unlearn.core.samplers import Budgeted as Budgeted
+    from torch_unlearn.core.samplers import GeneralBBQ as GeneralBBQ
     from torch_unlearn.core.samplers import Sampler as Sampler
     from torch_unlearn.core.samplers import Uniform as Uniform
+    from torch_unlearn.core.samplers.check import check_sampler as check_sampler
     from torch_unlearn.data.encoders import PretrainedEncoder as PretrainedEncoder
     from torch_unlearn.data.images import ImageFolder as ImageFolder
     from torch_unlearn.data.images import vision_dataset as vision_dataset
@@ -38,14 +39,12 @@ _MODULES = {
     "checkpoint.export": ["export_checkpoint"],
     "checkpoint.forget": ["reselect_checkpoint", "unlearn_checkpoint"],
     "checkpoint.verify": ["verify_checkpoint"],
-    "core.bbq": ["BBQ"],
     "core.classifier": ["CoreSetClassifier"],
-    "core.general_bbq": ["GeneralBBQ"],
-    "core.laws": ["check_sampler"],
-    "core.oracles": ["KernelRidge", "Oracle"],
+    "core.samplers.check": ["check_sampler"],
+    "core.heads": ["KernelRidge", "Oracle", "Ridge"],
     "core.pool": ["Pool"],
     "core.receipt": ["Receipt"],
-    "core.samplers": ["Budgeted", "Sampler", "Uniform"],
+    "core.samplers": ["BBQ", "Budgeted", "GeneralBBQ", "Sampler", "Uniform"],
     "data.encoders": ["PretrainedEncoder"],
     "data.images": ["ImageFolder", "vision_dataset"],
     "errors": ["PendingError", "UnlearningError"],

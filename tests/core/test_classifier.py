@@ -11,8 +11,9 @@ import torch
 from torch import nn
 
 from tests.core.cases import bits, every_sampler, make_case
-from torch_unlearn import CoreSetClassifier, GeneralBBQ, KernelRidge, Uniform, UnlearningError
-from torch_unlearn.core import limits, oracles, pool
+from torch_unlearn import CoreSetClassifier, GeneralBBQ, KernelRidge, Ridge, Uniform, UnlearningError
+from torch_unlearn.core import limits, pool
+from torch_unlearn.core.heads import kernel
 
 X, Y = make_case(8, 3).features, torch.arange(8) % 2
 
@@ -83,7 +84,7 @@ def test_sizes_past_the_limits_are_refused_before_any_work():
     with pytest.raises(UnlearningError, match="core examples, and the limit"):
         Uniform(1.0).resolve(limits.MAX_CORE + 1)
     with pytest.raises(UnlearningError, match="KernelRidge, and the limit"):
-        KernelRidge().fit(torch.ones(oracles.MAX_KERNEL_CORE + 1, 1), Y, 2)
+        KernelRidge().fit(torch.ones(kernel.MAX_KERNEL_CORE + 1, 1), Y, 2)
 
 
 @every_sampler
@@ -131,7 +132,7 @@ def test_a_saved_state_loads_as_weights_only_and_goes_on_forgetting(sampler):
     torch.save(nn.Sequential(classifier).state_dict(), file)
     state = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
     untouched = {name: value.clone() for name, value in state.items()}
-    loaded = CoreSetClassifier(sampler if getattr(sampler, "oracle", None) else None)
+    loaded = CoreSetClassifier()
     nn.Sequential(loaded).load_state_dict(state)
     assert bits(loaded) == bits(classifier)
     assert loaded.unlearn(case.ids[20:50]) == classifier.unlearn(case.ids[20:50])
@@ -141,7 +142,7 @@ def test_a_saved_state_loads_as_weights_only_and_goes_on_forgetting(sampler):
 
 
 @pytest.mark.parametrize(
-    ("saved", "built"), [(None, KernelRidge()), (KernelRidge(), None), (KernelRidge(), KernelRidge(penalty=5.0))]
+    ("saved", "built"), [(None, KernelRidge()), (KernelRidge(), Ridge()), (KernelRidge(), KernelRidge(penalty=5.0))]
 )
 def test_a_state_of_another_head_is_refused(saved, built):
     state = make_case().fit(GeneralBBQ(oracle=saved)).state_dict()

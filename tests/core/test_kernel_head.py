@@ -6,7 +6,7 @@ from sklearn import kernel_ridge
 
 from tests.core.cases import CLASSES, bits, cases, make_case, seeded, some_of
 from torch_unlearn import CoreSetClassifier, GeneralBBQ, KernelRidge, Uniform, UnlearningError
-from torch_unlearn.core import oracles
+from torch_unlearn.core.heads import kernel
 
 
 def fit(case, kept=None, sampler=None):
@@ -30,8 +30,8 @@ def test_a_head_changes_the_predictions_and_not_the_core():
     labels = (features.prod(1) > 0).long()
     plain, curved = (CoreSetClassifier(head=head).fit(features, labels) for head in (None, KernelRidge()))
     assert plain.queried_ids == curved.queried_ids
-    linear, kernel = ((model(features).argmax(1) == labels).float().mean() for model in (plain, curved))
-    assert kernel > linear + 0.1
+    linear, bent = ((model(features).argmax(1) == labels).float().mean() for model in (plain, curved))
+    assert bent > linear + 0.1
 
 
 @seeded
@@ -48,7 +48,7 @@ def test_laws_1_and_2_hold_under_a_head_of_its_own(case):
 
 
 def test_a_core_too_large_for_the_kernel_is_refused_before_selection(monkeypatch):
-    monkeypatch.setattr(oracles, "MAX_KERNEL_CORE", 50)
+    monkeypatch.setattr(kernel, "MAX_KERNEL_CORE", 50)
     with pytest.raises(UnlearningError, match="60 core examples for KernelRidge"):
         fit(make_case(), sampler=Uniform(0.5))
 

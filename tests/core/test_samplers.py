@@ -19,7 +19,8 @@ from torch_unlearn import (
     UnlearningError,
     check_sampler,
 )
-from torch_unlearn.core import fixed, general_bbq
+from torch_unlearn.core import fixed
+from torch_unlearn.core.samplers import general_bbq
 
 
 def accuracy(sampler, features, labels, split):

@@ -14,8 +14,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
 from torch_unlearn.core.classifier import CoreSetClassifier
-from torch_unlearn.core.general_bbq import GeneralBBQ
-from torch_unlearn.core.samplers import Uniform
+from torch_unlearn.core.samplers import GeneralBBQ, Uniform
 from torch_unlearn.data.encoders import encode
 from torch_unlearn.errors import require
 from torch_unlearn.lightning.callback import SelectiveSampling

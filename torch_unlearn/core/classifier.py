@@ -7,18 +7,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from torch_unlearn.core import fixed, limits, ridge
-from torch_unlearn.core.general_bbq import GeneralBBQ
+from torch_unlearn.core import fixed, limits
+from torch_unlearn.core.heads import FittedHead, Head, Oracle, Ridge, as_head, saved_head
 from torch_unlearn.core.ids import Id, keys
-from torch_unlearn.core.inputs import make_pool, measure
-from torch_unlearn.core.linear import Linear
-from torch_unlearn.core.oracles import KernelRidge, Oracle, Predictor
+from torch_unlearn.core.inputs import make_pool
 from torch_unlearn.core.receipt import Capacity, Receipt
-from torch_unlearn.core.samplers import Sampler, describe, query, resolve
+from torch_unlearn.core.samplers import GeneralBBQ, Sampler, describe, query, resolve
 from torch_unlearn.core.stored import STATE_KEYS, StoredCore, pack, unpack
 from torch_unlearn.errors import UnlearningError
 
-_SERVING_KEYS = ("weight", "bias", "temperature")
+_NOT_FITTED = "The classifier has not been fitted, so it has no core. Call fit first, or load a state."
+_EXPORT = "These weights come from an export, which holds no core. Use the checkpoint that it was made from."
 
 
 class CoreSetClassifier(nn.Module):
@@ -27,8 +26,10 @@ class CoreSetClassifier(nn.Module):
     After any deletions its state is bit-identical to a fresh fit on the surviving core.
 
     Args:
-        head: A regression method that predicts from the core, such as `KernelRidge()`. By default the sampler's
-            `oracle` where it has one, else ridge.
+        sampler: Picks the core. By default `GeneralBBQ()`.
+        num_classes: By default one more than the largest label.
+        head: What predicts from the core: `Ridge()`, `KernelRidge()` or your own `Oracle`. By default the sampler's
+            `oracle` where it has one, else `Ridge()`, and a loaded state brings its own.
 
     Example:
         >>> clf = CoreSetClassifier(GeneralBBQ(budget=0.1), num_classes=10).fit(features, labels)
@@ -37,11 +38,9 @@ class CoreSetClassifier(nn.Module):
     """
 
     def __init__(
-        self, sampler: Sampler | None = None, num_classes: int | None = None, *, head: Oracle | None = None
+        self, sampler: Sampler | None = None, num_classes: int | None = None, *, head: Head | Oracle | None = None
     ) -> None:
         super().__init__()
-        if head is not None and (isinstance(head, type) or not hasattr(head, "fit")):
-            raise UnlearningError(f"{head!r} is not a head. Pass one such as KernelRidge().")
         if num_classes is not None:
             num_classes = int(num_classes) if isinstance(num_classes, np.integer) else num_classes
             limits.check_count(num_classes, "num_classes")
@@ -51,8 +50,12 @@ class CoreSetClassifier(nn.Module):
         self.settings: dict[str, Any] = {}
         self.device = torch.device("cpu")
         self._core: StoredCore | None = None
-        # All that is derived from the core. A deletion empties it, and the next use fills it again.
-        self._cache: dict[str, Any] = {}
+        self._fitted: FittedHead | None = None
+        self._given_head()
+
+    def _given_head(self) -> Head | None:
+        head = getattr(self.sampler, "oracle", None) if self.head is None else self.head
+        return None if head is None else as_head(head)
 
     def fit(self, features: Any, labels: Any, ids: Any = None) -> Self:
         """Select and fit, from an (n, d) tensor or array, which may be memory-mapped. Ids default to 0..n-1."""
@@ -60,29 +63,33 @@ class CoreSetClassifier(nn.Module):
         with fixed.full_precision(device):
             pool, num_classes = make_pool(features, labels, ids, self.num_classes, device)
             sampler = resolve(self.sampler, len(pool))
-            if isinstance(self._oracle, KernelRidge):
-                self._oracle.check_size(min(getattr(sampler, "budget", 0), len(pool)))
+            (self._given_head() or Ridge()).check_size(min(getattr(sampler, "budget", 0), len(pool)))
             chosen = query(sampler, pool)
             ids = [pool.ids[position] for position in chosen.tolist()]
             return self.fit_core(pool.take(chosen), pool.labels[chosen], ids, describe(sampler), num_classes)
 
     def fit_core(self, rows: Tensor, labels: Tensor, ids: list[Id], settings: dict[str, Any], classes: int) -> Self:
         """Take over fixed-point rows that were selected elsewhere and stand in the order of their ids."""
+        head = self._given_head() or Ridge()
         with fixed.full_precision(rows.device):
-            self._core = StoredCore.of(rows, labels, ids, classes)
-        oracle = {} if self._oracle is None else {"oracle": describe(self._oracle)}
-        self.settings, self.device, self._cache = settings | oracle, rows.device, {}
+            core = StoredCore.of(rows, labels, ids, classes)
+            self._core, self._fitted = core, head.fit_core(core)
+        self.settings, self.device = settings | head.settings(), rows.device
         return self
 
     @property
     def core(self) -> StoredCore:
+        """The surviving core."""
         if self._core is None:
-            raise UnlearningError(
-                "These weights come from an export, which holds no core. Use the checkpoint that it was made from."
-                if self._cache
-                else "The classifier has not been fitted, so it has no core. Call fit first, or load a state."
-            )
+            raise UnlearningError(_NOT_FITTED if self._fitted is None else _EXPORT)
         return self._core
+
+    @property
+    def fitted_head(self) -> FittedHead:
+        """The head, as fitted to the surviving core or loaded from an export."""
+        if self._fitted is None:
+            raise UnlearningError(_NOT_FITTED)
+        return self._fitted
 
     @property
     def queried_ids(self) -> list[Id]:
@@ -95,7 +102,7 @@ class CoreSetClassifier(nn.Module):
         lone = ids[0] if type(ids) is list and len(ids) == 1 else ids
         if type(lone) is int and lone >= 0 and core.lookalikes.numeric and lone not in core.slots:
             return Receipt(False, [], [lone], [lone], [], Capacity(len(core.slots), self.settings.get("budget")))
-        removed, unused = core.sort_out(ids)
+        removed, unused = core.split_request(ids)
         copies = self.remove(keys(removed)) if removed else []
         capacity = Capacity(len(core.slots), self.settings.get("budget"))
         # With no dataset to check against, the unused ids are the unverified ones, and one list serves as both.
@@ -103,94 +110,49 @@ class CoreSetClassifier(nn.Module):
 
     def remove(self, keys: list[Id]) -> list[Id]:
         """Erase keys that are known to be in the core, and return the ids of surviving copies."""
-        self._cache.clear()
-        return self.core.remove(keys)
+        rows, labels, copies = self.core.remove(keys)
+        self.fitted_head.remove(rows, labels)
+        return copies
 
     def forward(self, features: Any) -> Tensor:
         """(n, classes) scores. A class with no example in the core scores −10,000."""
-        if "linear" in self._cache or self._oracle is None:
-            return self._linear()(features)
-        return self._oracle_scores(features)
+        return self.fitted_head.scores(features)
 
     def predict_proba(self, features: Any) -> Tensor:
-        """Probabilities, with a temperature fitted to held-out scores of the surviving core."""
-        return (self(features) / self._derived("temperature", self._temperature)).softmax(-1)
+        """(n, classes) probabilities, with a temperature fitted to held-out scores of the surviving core."""
+        with fixed.full_precision(self.device):
+            temperature = self.fitted_head.temperature()
+        return (self(features) / temperature).softmax(-1)
 
     def serving_state(self) -> dict[str, Tensor]:
-        """The ridge head's weights and temperature, without the core. `load_state_dict` takes it."""
-        if self._oracle is not None:
-            raise UnlearningError(
-                f"{type(self._oracle).__name__} predicts from the core itself, so there are no weights to export. "
-                "Serve the whole state_dict(), or use the ridge head."
-            )
-        temperature = torch.tensor(self._derived("temperature", self._temperature), dtype=torch.float64)
-        return dict(zip(_SERVING_KEYS, (*self._weights(), temperature), strict=True))
+        """The head's weights and temperature, without the core. `load_state_dict` takes it.
 
-    def _derived(self, name: str, compute: Callable[[], Any]) -> Any:
-        if name not in self._cache:
-            with fixed.full_precision(self.device):
-                self._cache[name] = compute()
-        return self._cache[name]
-
-    def _linear(self) -> Linear:
-        linear: Linear = self._derived("linear", lambda: Linear(*ridge.head_weights(self.core.statistics)))
-        return linear
-
-    def _weights(self) -> tuple[Tensor, Tensor]:
-        """Copies of the ridge head's weight and bias."""
-        return self._linear().weight.clone(), self._linear().bias.clone()
-
-    @property
-    def _oracle(self) -> Oracle | None:
-        return getattr(self.sampler, "oracle", None) if self.head is None else self.head
-
-    def _fit_oracle(self, rows: Tensor, labels: Tensor) -> Callable[[Tensor], Tensor]:
-        assert self._oracle is not None
-        classes = len(self.core.statistics.sums)
-        if not len(rows):
-            return lambda features: features.new_zeros(len(features), classes)
-        present, labels = labels.unique(return_inverse=True)
-        return _Widened(self._oracle.fit(fixed.dequantize(rows), labels, len(present)), present, classes)
-
-    def _oracle_scores(self, features: Any) -> Tensor:
-        features, _ = measure(features, self.core.rows.shape[1] - fixed.EXTRA, self.device)
-        scores = self._derived("predictor", lambda: self._fit_oracle(*self.core.survivors()))
-        blocks = features.reshape(-1, features.shape[-1]).split(4096)
-        joined = torch.cat([scores(block.double()).float() for block in blocks])
-        return joined.reshape(*features.shape[:-1], joined.shape[1])
-
-    def _temperature(self) -> float:
-        rows, labels = self.core.survivors()
-        if len(rows) < 2:
-            return 1.0
-        if self._oracle is None:
-            step = -(-len(rows) // 8192)
-            return ridge.fit_temperature(*ridge.leave_one_out(self.core.statistics, rows[::step], labels[::step]))
-        held = torch.arange(len(rows), device=self.device) % 5 == 0
-        scores = self._fit_oracle(rows[~held], labels[~held])(fixed.dequantize(rows[held]))
-        return ridge.fit_temperature(scores.clamp_min(-1), labels[held])
+        Raises:
+            UnlearningError: If the head predicts from the core's rows, as `KernelRidge` does.
+        """
+        with fixed.full_precision(self.device):
+            return self.fitted_head.serving_state()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         # Follow moves between devices but not casts: `half()` would destroy the exact statistics.
         device = fn(torch.empty(0, device=self.device)).device
         if device != self.device:
-            self.device = device
-            self._cache.pop("predictor", None)
-            # Lightning moves a model in inference mode, and a tensor made there cannot be downdated in place.
-            with torch.inference_mode(False):
-                if "linear" in self._cache:
-                    self._cache["linear"] = Linear(*(tensor.to(device) for tensor in self._weights()))
-                if self._core is not None:
-                    self._core.to(device)
+            self._move(device)
         return self
+
+    def _move(self, device: torch.device) -> None:
+        self.device = device
+        # Lightning moves a model in inference mode, and a tensor made there cannot be downdated in place.
+        with torch.inference_mode(False):
+            for part in (self._core, self._fitted):
+                if part is not None:
+                    part.to(device)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         if self._core is None:
-            state = self.serving_state() if self._cache else {}
+            state = {} if self._fitted is None else self.serving_state()
         else:
-            state = self._core.state() | {"settings": pack(self.settings)}
-            if self._oracle is None:
-                state["weight"], state["bias"] = self._weights()
+            state = self._core.state() | {"settings": pack(self.settings)} | self.fitted_head.state()
         destination.update({prefix + name: tensor for name, tensor in state.items()})
 
     def _load_from_state_dict(
@@ -204,17 +166,14 @@ class CoreSetClassifier(nn.Module):
         *___: Any,
     ) -> None:
         state = {name.removeprefix(prefix): value for name, value in state_dict.items() if name.startswith(prefix)}
-        if not state and self._core is None and not self._cache:
+        if not state and self._fitted is None:
             return
         serving = "temperature" in state
-        wanted = _SERVING_KEYS if serving else (*STATE_KEYS, "settings", *(() if self._oracle else ("weight", "bias")))
         settings = unpack(state["settings"]) if "settings" in state else {}
-        if (serving or settings) and settings.get("oracle") != (self._oracle and describe(self._oracle)):
-            raise UnlearningError(
-                f"The state was fitted with {settings.get('oracle') or 'ridge'}, and this classifier's head differs. "
-                "Build the classifier with the same `head`, or a sampler with the same oracle."
-            )
-        unexpected.extend(prefix + name for name in state if name not in wanted)
+        given = self._given_head()
+        head = saved_head(state, settings, given) if serving or "settings" in state else given or Ridge()
+        wanted = (*head.state_keys, "temperature") if serving else (*STATE_KEYS, "settings", *head.state_keys)
+        unexpected.extend(prefix + name for name in state if name not in (*wanted, "settings"))
         if absent := [prefix + name for name in wanted if name not in state]:
             missing.extend(absent)
             return
@@ -222,19 +181,6 @@ class CoreSetClassifier(nn.Module):
         if self.num_classes not in (None, classes):
             raise UnlearningError(f"The state has {classes} classes and this classifier {self.num_classes}.")
         with fixed.full_precision(self.device):
-            self._core = None if serving else StoredCore.from_state(state, self.device)
-            self.settings = settings
-            self._cache = {"temperature": float(state["temperature"])} if serving else {}
-            if "weight" in state:
-                self._cache["linear"] = Linear(*(state[name].to(self.device, copy=True) for name in ("weight", "bias")))
-
-
-class _Widened:
-    """A predictor of the classes that are present, as scores of all classes."""
-
-    def __init__(self, predictor: Predictor, present: Tensor, classes: int) -> None:
-        self.predictor, self.present, self.classes = predictor, present, classes
-
-    def __call__(self, features: Tensor) -> Tensor:
-        scores = features.new_full((len(features), self.classes), ridge.ABSENT)
-        return scores.index_copy_(1, self.present, self.predictor.scores(features).to(scores.dtype))
+            core = None if serving else StoredCore.from_state(state)
+            self._core, self._fitted, self.settings = core, head.load(state, core), settings
+        self._move(self.device)

@@ -25,10 +25,11 @@ def unpack(tensor: Tensor) -> Any:
 
 
 class StoredCore:
-    """Rows stay in their slots, in the order of their ids. An erased row's slot is zeroed."""
+    """The examples in a core. Rows stay in their slots, in the order of their ids, and an erased one's is zeroed."""
 
     def __init__(self, rows: Tensor, labels: Tensor, ids: list[Id], statistics: Statistics) -> None:
         self.rows, self.labels, self.statistics = rows, labels, statistics
+        self.num_classes = len(statistics.sums)
         self.slots = dict(zip(keys(ids), range(len(ids)), strict=True))
         self._ids: list[Any] = list(ids)
         self._checksums: NDArray[np.int32] | None = None
@@ -50,7 +51,7 @@ class StoredCore:
         index = self.rows[:, -1].nonzero()[:, 0]
         return self.rows.index_select(0, index), self.labels.index_select(0, index)
 
-    def sort_out(self, ids: Any) -> tuple[list[Id], list[Id]]:
+    def split_request(self, ids: Any) -> tuple[list[Id], list[Id]]:
         """The distinct ids of a request that are in the core, and the others. Refuses one that looks mistaken."""
         if isinstance(ids, Tensor) and ids.dtype in (torch.int32, torch.int64):
             ids = ids.numpy(force=True)
@@ -72,24 +73,24 @@ class StoredCore:
             return False
         return bool(ids.min() >= 0 and ids.max() < 256 * len(ids))
 
-    def remove(self, erased: list[Id]) -> list[Id]:
-        """Erase the examples with these keys, and return the ids of surviving copies of them."""
+    def remove(self, erased: list[Id]) -> tuple[Tensor, Tensor, list[Id]]:
+        """Erase the examples with these keys. Returns their rows, their labels and the ids of surviving copies."""
         slots = [self.slots.pop(k) for k in erased]
         for slot in slots:
             self._ids[slot] = None
         for k in () if self.lookalikes.numeric else erased:
             self.lookalikes.discard(k)
         index = torch.from_numpy(np.array(slots, dtype=np.int64)).to(self.rows.device)
-        rows = self.rows.index_select(0, index)
+        rows, labels = self.rows.index_select(0, index), self.labels.index_select(0, index)
         suspects = self._suspects(slots)
-        self.statistics.add(rows, self.labels.index_select(0, index), sign=-1)
+        self.statistics.add(rows, labels, sign=-1)
         self.rows.index_fill_(0, index, 0)
         self.labels.index_fill_(0, index, 0)
         if not suspects:
-            return []
+            return rows, labels, []
         gone = {row.tobytes() for row in rows.cpu().numpy()}
         pairs = zip(suspects, self.rows[suspects].cpu().numpy(), strict=True)
-        return [self._ids[slot] for slot, row in pairs if row.tobytes() in gone]
+        return rows, labels, [self._ids[slot] for slot, row in pairs if row.tobytes() in gone]
 
     def _suspects(self, slots: list[int]) -> list[int]:
         """Erase the checksums of these slots, and return the other slots that have one of them."""
@@ -116,15 +117,13 @@ class StoredCore:
         }
 
     @classmethod
-    def from_state(cls, state: dict[str, Tensor], device: torch.device) -> "StoredCore":
+    def from_state(cls, state: dict[str, Tensor]) -> "StoredCore":
         classes, columns = state["sums"].shape
         statistics = Statistics(columns, classes, torch.device("cpu"))
         gram, lower = statistics.gram.numpy(), _triangle(columns)
         gram[lower] = gram.T[lower] = state["gram"].cpu().numpy()
         statistics.sums.copy_(state["sums"])
-        core = cls(state["rows"].clone(), state["labels"].clone(), unpack(state["ids"]), statistics)
-        core.to(device)
-        return core
+        return cls(state["rows"].clone(), state["labels"].clone(), unpack(state["ids"]), statistics)
 
 
 def _triangle(size: int) -> NDArray[np.bool_]:

@@ -6,9 +6,8 @@ from typing import TYPE_CHECKING, Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import nn
 
-from torch_unlearn.core.general_bbq import GeneralBBQ
 from torch_unlearn.core.limits import check_count
-from torch_unlearn.core.samplers import Sampler, resolve
+from torch_unlearn.core.samplers import GeneralBBQ, Sampler, resolve
 from torch_unlearn.errors import UnlearningError
 from torch_unlearn.lightning import preflight
 

@@ -10,13 +10,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from torch_unlearn.core.bbq import BBQ
 from torch_unlearn.core.fixed import full_precision
-from torch_unlearn.core.general_bbq import GeneralBBQ
 from torch_unlearn.core.group import Group
 from torch_unlearn.core.ids import id_hashes, id_order
 from torch_unlearn.core.pool import Pool
-from torch_unlearn.core.samplers import Sampler, Uniform, describe, query, resolve
+from torch_unlearn.core.samplers import BBQ, GeneralBBQ, Sampler, Uniform, describe, query, resolve
 from torch_unlearn.data.classes import number_labels
 from torch_unlearn.data.embedding import embed
 from torch_unlearn.data.encoders import Encoder

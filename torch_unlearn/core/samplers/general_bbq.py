@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torch_unlearn.core.oracles import Oracle
+from torch_unlearn.core.heads import Oracle, Ridge
 from torch_unlearn.core.pool import Pool, rank_in_run
-from torch_unlearn.core.rankers import OracleRanker, RidgeRanker
-from torch_unlearn.core.samplers import Budgeted
+from torch_unlearn.core.samplers.base import Budgeted
+from torch_unlearn.core.samplers.rankers import Ranker, make_ranker
 
 STAGES = 16
 FIRST_STAGE_SHARE = 0.05
@@ -33,13 +33,13 @@ class GeneralBBQ(Budgeted):
         oracle: A regression method in place of ridge, such as `KernelRidge()`.
     """
 
-    oracle: Oracle | None = None
+    oracle: Oracle | Ridge | None = None
 
     def choose(self, pool: Pool, budget: int) -> Tensor:
         # Law 1: all that steers a stage, its size included, is a function of the rows queried before it.
         shuffled = pool.shuffled(self.seed)
         ties = torch.empty_like(shuffled).scatter_(0, shuffled, torch.arange(len(pool), device=pool.device))
-        ranker = RidgeRanker(pool) if self.oracle is None else OracleRanker(pool, self.oracle)
+        ranker = make_ranker(pool, self.oracle or Ridge())
         stages = [_first_stage(pool, shuffled, budget)]
         due = torch.zeros(len(pool), dtype=torch.int64, device=pool.device)
         for stage, size in enumerate(_stage_sizes(len(stages[0]), budget)):
@@ -79,7 +79,7 @@ def _stage_sizes(start: int, budget: int) -> list[int]:
     return [int(size) for size in np.diff(sorted(totals))]
 
 
-def _contenders(ranker: RidgeRanker | OracleRanker, awake: Tensor, margins: Tensor, size: int) -> tuple[Tensor, Tensor]:
+def _contenders(ranker: Ranker, awake: Tensor, margins: Tensor, size: int) -> tuple[Tensor, Tensor]:
     """The places in `awake` of the `size` smallest margin / width, with any ties, and those values.
 
     A bound on the width bounds the ratio from below, so only the rows that could still win are measured.

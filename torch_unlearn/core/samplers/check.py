@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from torch_unlearn.core.inputs import make_pool
 from torch_unlearn.core.pool import Pool
-from torch_unlearn.core.samplers import Sampler, query, resolve
+from torch_unlearn.core.samplers.base import Sampler, query, resolve
 from torch_unlearn.errors import UnlearningError, some
 
 

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from torch_unlearn.core import fixed, ridge
-from torch_unlearn.core.oracles import Oracle
+from torch_unlearn.core.heads.oracle import Oracle, fit_oracle
+from torch_unlearn.core.heads.ridge import Ridge
 from torch_unlearn.core.pool import Pool, seating
 from torch_unlearn.errors import UnlearningError
 
@@ -26,7 +27,7 @@ def top_gap(scores: Tensor) -> Tensor:
 
 
 class RidgeRanker:
-    """Rounds the oracle's matrices to integers, so that every product with a row is an exact sum of integers."""
+    """Ranks by ridge. Its matrices are rounded to integers, so that every product with a row is an exact sum."""
 
     def __init__(self, pool: Pool) -> None:
         self.pool = pool
@@ -74,7 +75,7 @@ class RidgeRanker:
 
 
 class OracleRanker:
-    """Asks any `Oracle`, in batches of a fixed shape with a fixed seat for each example."""
+    """Ranks by any `Oracle`, in batches of a fixed shape with a fixed position for each example."""
 
     cap = math.inf
 
@@ -85,10 +86,9 @@ class OracleRanker:
     def learn(self, positions: Tensor) -> None:
         self.rows = torch.cat((self.rows, self.pool.take(positions)))
         self.labels = torch.cat((self.labels, self.pool.labels[positions]))
-        present, labels = self.labels.unique(return_inverse=True)
-        self.predictor = self.oracle.fit(fixed.dequantize(self.rows), labels, len(present))
+        self.predictor, _ = fit_oracle(self.oracle, self.rows, self.labels)
 
-    def _seated(self, index: Tensor, measure: Callable[[Tensor], Tensor]) -> Tensor:
+    def _batched(self, index: Tensor, measure: Callable[[Tensor], Tensor]) -> Tensor:
         values = torch.empty(len(index), dtype=torch.float64, device=self.pool.device)
         table = torch.from_numpy(seating(self.pool.hashes[self.pool.shard][index.cpu().numpy()]))
         for seats in table.to(index.device):
@@ -99,10 +99,18 @@ class OracleRanker:
         return values
 
     def margins(self, index: Tensor) -> Tensor:
-        return self._seated(index, lambda features: top_gap(self.predictor.scores(features).T.clone()))
+        return self._batched(index, lambda features: top_gap(self.predictor.scores(features).T.clone()))
 
     def width_bounds(self, index: Tensor) -> Tensor:
         return torch.full_like(index, math.inf, dtype=torch.float64)
 
     def widths(self, index: Tensor) -> Tensor:
-        return self._seated(index, self.predictor.widths).clamp_min_(1e-300)
+        return self._batched(index, self.predictor.widths).clamp_min_(1e-300)
+
+
+Ranker = RidgeRanker | OracleRanker
+
+
+def make_ranker(pool: Pool, oracle: Oracle | Ridge) -> Ranker:
+    """The ranker for an oracle. It has learned nothing yet."""
+    return RidgeRanker(pool) if isinstance(oracle, Ridge) else OracleRanker(pool, oracle)

@@ -1,12 +1,11 @@
-"""What a sampler is, how one is run, and the simplest one."""
+"""What a sampler is, how one is run, and the base of those with a budget."""
 
 import dataclasses
-import json
 import math
 from dataclasses import dataclass
 from fractions import Fraction
 from numbers import Integral, Real
-from typing import Any, Protocol, Self
+from typing import Protocol, Self
 
 import torch
 from torch import Tensor
@@ -67,14 +66,6 @@ class Budgeted:
         raise NotImplementedError
 
 
-@dataclass(frozen=True)
-class Uniform(Budgeted):
-    """A uniform sample: the examples whose ids have the smallest seeded hash."""
-
-    def choose(self, pool: Pool, budget: int) -> Tensor:
-        return pool.shuffled(self.seed)[:budget]
-
-
 def resolve(sampler: Sampler, count: int, subjects: list[Id] | None = None) -> Sampler:
     if isinstance(sampler, type) or not (hasattr(sampler, "resolve") and hasattr(sampler, "select")):
         raise UnlearningError(f"{sampler!r} is not a sampler. Pass one such as GeneralBBQ(budget=0.1).")
@@ -91,15 +82,3 @@ def query(sampler: Sampler, pool: Pool) -> Tensor:
         raise UnlearningError(f"{type(sampler).__name__}.select must return integer positions below {len(pool):,}.")
     check_core(len(chosen))
     return chosen.long().unique()
-
-
-def describe(thing: object) -> dict[str, Any]:
-    """The name of a sampler or an oracle and, for a dataclass, its settings, as plain data."""
-    fields = dataclasses.fields(thing) if dataclasses.is_dataclass(thing) else ()
-    settings = {"name": type(thing).__name__} | {field.name: getattr(thing, field.name) for field in fields}
-    plain: dict[str, Any] = json.loads(json.dumps(settings, default=_plain))
-    return plain
-
-
-def _plain(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else describe(value)

@@ -1,33 +1,16 @@
-"""Regression oracles other than the built-in ridge: the protocol, and kernel ridge."""
+"""Kernel ridge regression, as a head or as a sampler's oracle."""
 
 import math
 from dataclasses import dataclass
-from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from torch_unlearn.core.heads.oracle import Predictor
 from torch_unlearn.core.limits import check_limit, check_positive
 
 MAX_KERNEL_CORE = 20_000
 _WELL_CONDITIONED = 2**16
-
-
-class Predictor(Protocol):
-    """A fitted oracle. What it says of a row must not depend on the other rows that it is given."""
-
-    def scores(self, features: Tensor) -> Tensor:
-        """(n, classes) estimates of the one-hot label."""
-
-    def widths(self, features: Tensor) -> Tensor:
-        """(n,) positive numbers: how far the scores of each row might be off."""
-
-
-class Oracle(Protocol):
-    """A deterministic regression method. It keeps nothing between fits."""
-
-    def fit(self, features: Tensor, labels: Tensor, num_classes: int) -> Predictor:
-        """Fit float64 features to labels in which each of 0..num_classes-1 occurs."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +19,16 @@ class KernelRidge:
 
     The penalty makes it uniformly stable (Bousquet and Elisseeff, 2002). A fit takes time cubic in the core's size.
     A class's target is 1 / √(classes · its share), so that a class that has lost examples does not sink.
+
+    Args:
+        penalty: What is added to the diagonal of the kernel matrix.
+        bandwidth: The kernel's width, in units of the rows' total variance.
+
+    Raises:
+        UnlearningError: If a setting is not positive, or the core has more than 20,000 examples.
+
+    Example:
+        >>> clf = CoreSetClassifier(GeneralBBQ(0.15), head=KernelRidge(penalty=0.4, bandwidth=2))
     """
 
     penalty: float = 0.1

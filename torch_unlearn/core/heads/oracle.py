@@ -1,0 +1,108 @@
+"""Regression oracles, and the head that any of them makes."""
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from torch_unlearn.core import fixed, ridge
+from torch_unlearn.core.describe import describe
+from torch_unlearn.core.inputs import measure
+from torch_unlearn.core.stored import StoredCore
+from torch_unlearn.errors import UnlearningError
+
+_BLOCK = 4096
+
+
+class Predictor(Protocol):
+    """A fitted oracle. What it says of a row must not depend on the other rows that it is given."""
+
+    def scores(self, features: Tensor) -> Tensor:
+        """(n, classes) estimates of the one-hot label."""
+
+    def widths(self, features: Tensor) -> Tensor:
+        """(n,) positive numbers: how far the scores of each row might be off."""
+
+
+class Oracle(Protocol):
+    """A deterministic regression method. It keeps nothing between fits."""
+
+    def fit(self, features: Tensor, labels: Tensor, num_classes: int) -> Predictor:
+        """Fit float64 features to labels in which each of 0..num_classes-1 occurs."""
+
+
+def fit_oracle(oracle: Oracle, rows: Tensor, labels: Tensor) -> tuple[Predictor, Tensor]:
+    """The oracle fitted to fixed-point rows, and the classes that its scores stand for."""
+    present, numbers = labels.unique(return_inverse=True)
+    with fixed.full_precision(rows.device):
+        return oracle.fit(fixed.dequantize(rows), numbers, len(present)), present
+
+
+@dataclass(frozen=True)
+class OracleHead:
+    """A head that fits an oracle to the core's rows, and fits it again after a request."""
+
+    oracle: Oracle
+    state_keys = ()
+
+    def settings(self) -> dict[str, Any]:
+        return {"oracle": describe(self.oracle)}
+
+    def check_size(self, count: int) -> None:
+        if hasattr(self.oracle, "check_size"):
+            self.oracle.check_size(count)
+
+    def fit_core(self, core: StoredCore) -> "FittedOracle":
+        return FittedOracle(self.oracle, core)
+
+    def load(self, state: dict[str, Tensor], core: StoredCore | None) -> "FittedOracle":
+        assert core is not None, "an oracle has no serving state"
+        return self.fit_core(core)
+
+
+class FittedOracle:
+    """An oracle on one core. It is fitted at its first use."""
+
+    def __init__(self, oracle: Oracle, core: StoredCore) -> None:
+        self.oracle, self.core = oracle, core
+        self._fit: tuple[Predictor, Tensor] | None = None
+        self._temperature: float | None = None
+
+    def remove(self, rows: Tensor, labels: Tensor) -> None:
+        self._fit = self._temperature = None
+
+    def scores(self, features: Any) -> Tensor:
+        features, _ = measure(features, self.core.rows.shape[1] - fixed.EXTRA, self.core.rows.device)
+        shape = (*features.shape[:-1], self.core.num_classes)
+        if not self.core.slots:
+            return features.new_zeros(shape)
+        self._fit = self._fit or fit_oracle(self.oracle, *self.core.survivors())
+        blocks = features.reshape(-1, features.shape[-1]).split(_BLOCK)
+        return torch.cat([self._all_classes(*self._fit, block.double()).float() for block in blocks]).reshape(shape)
+
+    def _all_classes(self, predictor: Predictor, present: Tensor, features: Tensor) -> Tensor:
+        scores = features.new_full((len(features), self.core.num_classes), ridge.ABSENT)
+        return scores.index_copy_(1, present, predictor.scores(features).to(scores.dtype))
+
+    def temperature(self) -> float:
+        if self._temperature is None and len(self.core.slots) > 1:
+            rows, labels = self.core.survivors()
+            held = torch.arange(len(rows), device=rows.device) % 5 == 0
+            scores = self._all_classes(
+                *fit_oracle(self.oracle, rows[~held], labels[~held]), fixed.dequantize(rows[held])
+            )
+            self._temperature = ridge.fit_temperature(scores.clamp_min(-1), labels[held])
+        return self._temperature or 1.0
+
+    def state(self) -> dict[str, Tensor]:
+        return {}
+
+    def serving_state(self) -> dict[str, Tensor]:
+        raise UnlearningError(
+            f"{type(self.oracle).__name__} predicts from the core itself, so there are no weights to export. "
+            "Serve the whole state_dict(), or use the ridge head."
+        )
+
+    def to(self, device: torch.device) -> None:
+        self._fit = None

@@ -1,0 +1,9 @@
+"""The samplers, which pick the core, and the functions that run one."""
+
+from torch_unlearn.core.describe import describe
+from torch_unlearn.core.samplers.base import Budgeted, Sampler, query, resolve
+from torch_unlearn.core.samplers.bbq import BBQ
+from torch_unlearn.core.samplers.general_bbq import GeneralBBQ
+from torch_unlearn.core.samplers.uniform import Uniform
+
+__all__ = ["BBQ", "Budgeted", "GeneralBBQ", "Sampler", "Uniform", "describe", "query", "resolve"]
