@@ -104,7 +104,7 @@ def quantize_all(features: Any, order: list[int] | None, device: torch.device) -
     """The rows of a tensor or a (memory-mapped) array, put in `order`. The input is read once, front to back."""
     count, width = features.shape
     rows = allocate(count, width, device)
-    places = None if order is None or order == list(range(count)) else torch.tensor(order, device=rows.device).argsort()
+    places = None if order is None else torch.tensor(order, device=rows.device).argsort()
     step = fixed.block_rows(width, device)
     for start in range(0, count, step):
         part = slice(start, start + step)

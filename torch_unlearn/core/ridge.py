@@ -28,26 +28,12 @@ class Statistics:
         step = 4 * fixed.block_rows(rows.shape[1], rows.device)
         for start in range(0, len(rows), step):
             block = rows[start : start + step].double()
-            _add_gram(self.gram, block, sign)
+            self.gram.addmm_(block.T, block, alpha=sign)
             self.sums.index_add_(0, labels[start : start + step], block, alpha=sign)
 
     @property
     def counts(self) -> Tensor:
         return self.sums[:, -1] / ONE
-
-
-def _add_gram(gram: Tensor, block: Tensor, sign: int) -> None:
-    """gram += sign · blockᵀblock. A large product is taken in halves, and its lower corner is mirrored."""
-    if len(block) == 1:
-        gram.addcmul_(block.T, block, value=sign)
-    elif len(block) < 128 or len(gram) < 256:
-        gram.addmm_(block.T, block, alpha=sign)
-    else:
-        half = len(gram) // 32 * 16
-        left, right = block[:, :half], block[:, half:]
-        _add_gram(gram[:half, :half], left, sign)
-        _add_gram(gram[half:, half:], right, sign)
-        gram[half:, :half] = gram[:half, half:].addmm_(left.T, right, alpha=sign).T
 
 
 @dataclass(frozen=True)
@@ -106,12 +92,7 @@ def whitener(solution: Solution) -> Tensor:
     """The matrix M for which ‖row @ M‖² is xᵀA⁻¹x, where x is the whole row, with its constant."""
     size = len(solution.factor)
     matrix = torch.eye(size + 1, dtype=torch.float64, device=solution.factor.device)
-    # The inverse is triangular too, so its columns need only the factor's corner above and before them.
-    step = max(128, -(-size // 4))
-    for start in range(0, size, step):
-        end = min(start + step, size)
-        strip = matrix[:end, start:end]
-        strip.copy_(torch.linalg.solve_triangular(solution.factor[:end, :end], strip, upper=True))
+    matrix[:-1, :-1] = torch.linalg.solve_triangular(solution.factor, matrix[:-1, :-1], upper=True)
     matrix[-1, :-1] = (-solution.mean / ONE) @ matrix[:-1, :-1]
     matrix[-1, -1] = solution.count**-0.5 / ONE
     return matrix
@@ -141,7 +122,7 @@ def balance(solution: Solution) -> tuple[Tensor, Tensor]:
 
 
 def head_weights(statistics: Statistics) -> tuple[Tensor, Tensor]:
-    """The float32 `weight` and `bias` that `Linear` takes. An empty core scores every class alike."""
+    """The ridge head's float32 `weight` and `bias`. An empty core scores every class alike."""
     classes, columns = statistics.sums.shape
     weight = statistics.sums.new_zeros(classes, columns - 1, dtype=torch.float32)
     if not statistics.gram[-1, -1]:

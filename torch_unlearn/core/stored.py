@@ -98,7 +98,7 @@ class StoredCore:
             self._checksums = _checksums(self.rows)
         gone = np.sort(self._checksums[slots])
         self._checksums[slots] = 0
-        nearest = gone if len(gone) == 1 else gone.take(gone.searchsorted(self._checksums), mode="clip")
+        nearest = gone.take(gone.searchsorted(self._checksums), mode="clip")
         return [slot for slot in (self._checksums == nearest).nonzero()[0].tolist() if self._ids[slot] is not None]
 
     def to(self, device: torch.device) -> None:

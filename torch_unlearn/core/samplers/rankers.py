@@ -35,7 +35,6 @@ class RidgeRanker:
         self.statistics = ridge.Statistics(columns, int(pool.labels.max()) + 1, pool.device)
         self.stale = torch.full((len(pool.rows),), math.inf, dtype=torch.float64, device=pool.device)
         self.penalty = 0.0
-        self.buffer = self.stale.new_empty(fixed.block_rows(columns, pool.device), columns)
 
     def learn(self, positions: Tensor) -> None:
         rows = self.pool.take(positions)
@@ -55,8 +54,8 @@ class RidgeRanker:
         self.cap = math.sqrt(leverage / (1 - leverage))
 
     def _blocks(self, index: Tensor, measure: Callable[[Tensor], Tensor]) -> Tensor:
-        parts = index.split(len(self.buffer))
-        return torch.cat([measure(self.buffer[: len(part)].copy_(self.pool.local(part))) for part in parts])
+        parts = index.split(fixed.block_rows(self.pool.rows.shape[1], self.pool.device))
+        return torch.cat([measure(self.pool.local(part).double()) for part in parts])
 
     def margins(self, index: Tensor) -> Tensor:
         return self._blocks(index, lambda block: top_gap(self.weight @ block.T)).mul_(self.weight_unit)
