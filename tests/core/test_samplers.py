@@ -180,7 +180,9 @@ def test_an_oracle_that_gives_nan_is_named():
 @pytest.mark.parametrize(
     ("kind", "options"),
     [
-        *[(GeneralBBQ, {"budget": budget}) for budget in (0, -1, 0.0, 1.5, float("nan"), True, "10%", None)],
+        *[(GeneralBBQ, {"budget": budget}) for budget in (0, -1, 0.0, 1.5, float("nan"), True, "10%")],
+        *[(Uniform, {"subjects": subjects}) for subjects in (0, 1.5, True, ["ann"])],
+        (Uniform, {"seed": -1, "subjects": 3}),
         (Uniform, {"seed": -1}),
         (Uniform, {"seed": 0.5}),
         (BBQ, {"kappa": 1}),

@@ -1,6 +1,6 @@
 """The classifier that trains on a core and forgets from it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from torch_unlearn.core import fixed, limits
 from torch_unlearn.core.heads import FittedHead, Head, Oracle, Ridge, as_head, saved_head
-from torch_unlearn.core.ids import Id, keys
+from torch_unlearn.core.ids import Id, distinct, keys
 from torch_unlearn.core.inputs import make_pool
 from torch_unlearn.core.receipt import Capacity, Receipt
 from torch_unlearn.core.samplers import GeneralBBQ, Sampler, describe, query, resolve
@@ -32,8 +32,9 @@ class CoreSetClassifier(nn.Module):
             `oracle` where it has one, else `Ridge()`, and a loaded state brings its own.
 
     Example:
-        >>> clf = CoreSetClassifier(GeneralBBQ(budget=0.1), num_classes=10).fit(features, labels)
+        >>> clf = CoreSetClassifier(GeneralBBQ(budget=0.05, subjects=0.15)).fit(features, labels, subjects=owners)
         >>> clf.unlearn([3, 17])
+        >>> clf.unlearn(subjects=["ann"])
         >>> clf(features).argmax(1)
     """
 
@@ -57,22 +58,44 @@ class CoreSetClassifier(nn.Module):
         head = getattr(self.sampler, "oracle", None) if self.head is None else self.head
         return None if head is None else as_head(head)
 
-    def fit(self, features: Any, labels: Any, ids: Any = None) -> Self:
-        """Select and fit, from an (n, d) tensor or array, which may be memory-mapped. Ids default to 0..n-1."""
+    def fit(self, features: Any, labels: Any, ids: Any = None, subjects: Any = None) -> Self:
+        """Select a core, and fit the head to it.
+
+        Args:
+            features: An (n, d) tensor or array, which may be memory-mapped.
+            labels: n class numbers.
+            ids: n distinct ints or strings. By default 0..n-1.
+            subjects: The owner of each example, as a list in their order or a mapping from their ids.
+
+        Returns:
+            The classifier.
+
+        Raises:
+            UnlearningError: If an input is malformed or past a limit. An earlier fit is then kept.
+        """
         device = features.device if isinstance(features, Tensor) and not features.is_cpu else self.device
         with fixed.full_precision(device):
-            pool, num_classes = make_pool(features, labels, ids, self.num_classes, device)
-            sampler = resolve(self.sampler, len(pool))
-            (self._given_head() or Ridge()).check_size(min(getattr(sampler, "budget", 0), len(pool)))
+            pool, classes = make_pool(features, labels, ids, self.num_classes, device, subjects)
+            sampler = resolve(self.sampler, len(pool), pool.subjects)
+            (self._given_head() or Ridge()).check_size(min(getattr(sampler, "budget", None) or 0, len(pool)))
             chosen = query(sampler, pool)
             ids = [pool.ids[position] for position in chosen.tolist()]
-            return self.fit_core(pool.take(chosen), pool.labels[chosen], ids, describe(sampler), num_classes)
+            subjects = pool.subjects and [pool.subjects[position] for position in chosen.tolist()]
+            return self.fit_core(pool.take(chosen), pool.labels[chosen], ids, describe(sampler), classes, subjects)
 
-    def fit_core(self, rows: Tensor, labels: Tensor, ids: list[Id], settings: dict[str, Any], classes: int) -> Self:
+    def fit_core(
+        self,
+        rows: Tensor,
+        labels: Tensor,
+        ids: list[Id],
+        settings: dict[str, Any],
+        classes: int,
+        subjects: list[Id] | None = None,
+    ) -> Self:
         """Take over fixed-point rows that were selected elsewhere and stand in the order of their ids."""
         head = self._given_head() or Ridge()
         with fixed.full_precision(rows.device):
-            core = StoredCore.of(rows, labels, ids, classes)
+            core = StoredCore.of(rows, labels, ids, subjects, classes)
             self._core, self._fitted = core, head.fit_core(core)
         self.settings, self.device = settings | head.settings(), rows.device
         return self
@@ -96,17 +119,40 @@ class CoreSetClassifier(nn.Module):
         """The ids in the surviving core."""
         return self.core.ids
 
-    def unlearn(self, ids: Any) -> Receipt:
-        """Erase examples by id. One outside the core costs a look-up; the head is solved again at its next use."""
+    @property
+    def queried_subjects(self) -> list[Id]:
+        """The subjects who own something of the surviving core. A fit without subjects has none to give."""
+        return self.core.known_subjects().names
+
+    def unlearn(self, ids: Any = None, subjects: Any = None) -> Receipt:
+        """Erase examples. A request outside the core costs a look-up, and the head is fitted again at its next use.
+
+        Args:
+            ids: An id, or a collection of them.
+            subjects: A subject, or a collection of them, all of whose examples are to go.
+
+        Returns:
+            A receipt. There is no dataset to check against, so what is not in the core is listed as unverified.
+
+        Raises:
+            UnlearningError: If the request is malformed, or a name is unknown but nearly one in the core. Nothing
+                is then erased.
+        """
         core = self.core
         lone = ids[0] if type(ids) is list and len(ids) == 1 else ids
-        if type(lone) is int and lone >= 0 and core.lookalikes.numeric and lone not in core.slots:
-            return Receipt(False, [], [lone], [lone], [], Capacity(len(core.slots), self.settings.get("budget")))
-        removed, unused = core.split_request(ids)
+        if subjects is None and type(lone) is int and lone >= 0 and core.lookalikes.numeric and lone not in core.slots:
+            return Receipt(False, [], [lone], [lone], [], self._capacity())
+        removed, unused = ([], []) if ids is None and subjects is not None else core.split_request(ids)
+        absent: Sequence[Id] = ()
+        if subjects is not None:
+            owned, absent = core.owned_by(subjects)
+            removed = list(distinct(removed + owned).values())
         copies = self.remove(keys(removed)) if removed else []
-        capacity = Capacity(len(core.slots), self.settings.get("budget"))
-        # With no dataset to check against, the unused ids are the unverified ones, and one list serves as both.
-        return Receipt(bool(removed), removed, unused, unused, copies, capacity)
+        return Receipt(bool(removed), removed, unused, unused, copies, self._capacity(), absent)
+
+    def _capacity(self) -> Capacity:
+        # A core that was selected by subject may never have filled its budget.
+        return Capacity(len(self.core.slots), None if "subjects" in self.settings else self.settings.get("budget"))
 
     def remove(self, keys: list[Id]) -> list[Id]:
         """Erase keys that are known to be in the core, and return the ids of surviving copies."""
@@ -173,7 +219,7 @@ class CoreSetClassifier(nn.Module):
         given = self._given_head()
         head = saved_head(state, settings, given) if serving or "settings" in state else given or Ridge()
         wanted = (*head.state_keys, "temperature") if serving else (*STATE_KEYS, "settings", *head.state_keys)
-        unexpected.extend(prefix + name for name in state if name not in (*wanted, "settings"))
+        unexpected.extend(prefix + name for name in state if name not in (*wanted, "settings", "subjects"))
         if absent := [prefix + name for name in wanted if name not in state]:
             missing.extend(absent)
             return

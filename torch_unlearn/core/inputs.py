@@ -11,12 +11,15 @@ from torch_unlearn.core import limits
 from torch_unlearn.core.fixed import OCTAVES
 from torch_unlearn.core.ids import Id, dataset_ids, id_order
 from torch_unlearn.core.pool import Pool, as_tensor, check_finite, quantize_all
+from torch_unlearn.core.subjects import check_subjects
 from torch_unlearn.errors import UnlearningError
 
 SHORTEST, LONGEST = 2.0**-OCTAVES, 2.0**OCTAVES
 
 
-def make_pool(features: Any, labels: Any, ids: Any, num_classes: int | None, device: torch.device) -> tuple[Pool, int]:
+def make_pool(
+    features: Any, labels: Any, ids: Any, num_classes: int | None, device: torch.device, subjects: Any = None
+) -> tuple[Pool, int]:
     """The pool of an (n, d) tensor or array, and the number of classes."""
     if not isinstance(features, Tensor):
         features = _as_array(features, "features")
@@ -35,12 +38,14 @@ def make_pool(features: Any, labels: Any, ids: Any, num_classes: int | None, dev
     in_order = ids is None
     ids = dataset_ids(ids, len(features))
     labels = check_labels(labels, ids, num_classes)
+    subjects = None if subjects is None else check_subjects(subjects, ids)
     order = None if in_order else id_order(ids)
     if order is not None:
         ids, labels = [ids[position] for position in order], labels[torch.from_numpy(np.array(order))]
+        subjects = subjects and [subjects[position] for position in order]
     rows = quantize_all(features, order, device)
     check_finite(rows, ids)
-    pool = Pool(ids, labels.to(device), rows, device)
+    pool = Pool(ids, labels.to(device), rows, device, subjects=subjects)
     return pool, num_classes or int(labels.max()) + 1
 
 

@@ -25,7 +25,7 @@ BATCH = 64
 class Pool:
     """Examples in the order of their ids. A *position* is a place in that order.
 
-    Under `ddp` every rank has all ids and labels, and the rows of its own share only.
+    Under `ddp` every rank has all ids, labels and subjects, and the rows of its own shard only.
     """
 
     ids: list[Id]
@@ -49,6 +49,19 @@ class Pool:
     def shuffled(self, seed: int) -> Tensor:
         """All positions, ordered by a seeded hash of their ids. Two examples keep their order in any pool."""
         return torch.from_numpy(np.argsort(mix(self.hashes, seed))).to(self.device)
+
+    @cached_property
+    def owners(self) -> tuple[NDArray[np.uint64], NDArray[np.int64]]:
+        """The distinct hashes of the subjects, and each example's place among them."""
+        assert self.subjects is not None
+        distinct = list(set(self.subjects))
+        hashes = dict(zip(distinct, id_hashes(distinct).tolist(), strict=True))
+        return np.unique(np.fromiter(map(hashes.__getitem__, self.subjects), np.uint64), return_inverse=True)
+
+    def shuffled_owners(self, seed: int) -> NDArray[np.int64]:
+        """Each example's subject, as a number from 0 in the order of a seeded hash of the subjects."""
+        hashes, places = self.owners
+        return np.argsort(np.argsort(mix(hashes, seed)))[places]
 
     def features(self, positions: Tensor | None = None) -> Tensor:
         """The features of some examples or of all, in float64."""
@@ -129,12 +142,14 @@ def seating(hashes: NDArray[np.uint64]) -> NDArray[np.int64]:
     shape is fixed and an example's seat follows from its id, so its result cannot depend on the other examples.
     """
     seats = (mix(hashes, 0) % np.uint64(BATCH)).astype(np.int64)
-    order = np.argsort(seats, kind="stable")
     table = np.full((np.bincount(seats, minlength=1).max(), BATCH), -1)
-    table[rank_in_run(seats[order]), seats[order]] = order
+    table[turns(seats), seats] = np.arange(len(seats))
     return table
 
 
-def rank_in_run(ascending: NDArray[np.int64]) -> NDArray[np.int64]:
-    """For each sorted value, how many equal values stand before it."""
-    return np.arange(len(ascending)) - np.searchsorted(ascending, ascending)
+def turns(groups: NDArray[np.int64]) -> NDArray[np.int64]:
+    """For each value, how many equal values stand before it."""
+    order = np.argsort(groups, kind="stable")
+    ascending, before = groups[order], np.empty_like(order)
+    before[order] = np.arange(len(order)) - np.searchsorted(ascending, ascending)
+    return before

@@ -1,4 +1,4 @@
-"""The stored core: its rows, labels and ids, and their statistics."""
+"""The stored core: its rows, labels, ids and subjects, and their statistics."""
 
 import json
 from typing import Any
@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from torch_unlearn.core.ids import Id, Lookalikes, as_ids, distinct, keys, partition
+from torch_unlearn.core.ids import Id, Lookalikes, as_ids, distinct, id_order, key, keys, partition
 from torch_unlearn.core.ridge import Statistics
 from torch_unlearn.errors import UnlearningError
 
@@ -24,23 +24,59 @@ def unpack(tensor: Tensor) -> Any:
     return json.loads(tensor.cpu().numpy().tobytes())
 
 
+class StoredSubjects:
+    """Who owns the examples in a core. A subject's name goes with their last example."""
+
+    def __init__(self, subjects: list[Id], ids: list[Id]) -> None:
+        # Both hold ids as keys, in the core's order.
+        self.of_id = dict(zip(keys(ids), subjects, strict=True))
+        self.owned: dict[Id, dict[Id, None]] = {}
+        for id_key, subject_key in zip(self.of_id, keys(subjects), strict=True):
+            self.owned.setdefault(subject_key, {})[id_key] = None
+        self.lookalikes = Lookalikes(self.owned)
+
+    @property
+    def names(self) -> list[Id]:
+        """Each subject once, in order."""
+        names = [self.of_id[next(iter(id_keys))] for id_keys in self.owned.values()]
+        return [names[place] for place in id_order(names)]
+
+    def split_request(self, subjects: Any) -> tuple[list[Id], list[Id]]:
+        """The keys of these subjects' examples, and the subjects who own none. Refuses one that looks mistaken."""
+        request = distinct(as_ids(subjects, "subjects"))
+        absent = {k: subject for k, subject in request.items() if k not in self.owned}
+        self.lookalikes.refuse(absent, "Subject")
+        return [id_key for k in request for id_key in self.owned.get(k, ())], list(absent.values())
+
+    def remove(self, erased: list[Id]) -> None:
+        for id_key in erased:
+            subject_key = key(self.of_id.pop(id_key))
+            del self.owned[subject_key][id_key]
+            if not self.owned[subject_key]:
+                del self.owned[subject_key]
+                self.lookalikes.discard(subject_key)
+
+
 class StoredCore:
     """The examples in a core. Rows stay in their slots, in the order of their ids, and an erased one's is zeroed."""
 
-    def __init__(self, rows: Tensor, labels: Tensor, ids: list[Id], statistics: Statistics) -> None:
+    def __init__(
+        self, rows: Tensor, labels: Tensor, ids: list[Id], subjects: list[Id] | None, statistics: Statistics
+    ) -> None:
         self.rows, self.labels, self.statistics = rows, labels, statistics
         self.num_classes = len(statistics.sums)
         self.slots = dict(zip(keys(ids), range(len(ids)), strict=True))
+        self.subjects = None if subjects is None else StoredSubjects(subjects, ids)
         self._ids: list[Any] = list(ids)
         self._checksums: NDArray[np.int32] | None = None
         self.lookalikes = Lookalikes(self.slots)
         self.signed = any(isinstance(k, int) and k < 0 for k in keys(ids[:1]))
 
     @classmethod
-    def of(cls, rows: Tensor, labels: Tensor, ids: list[Id], num_classes: int) -> "StoredCore":
-        statistics = Statistics(rows.shape[1], num_classes, rows.device)
+    def of(cls, rows: Tensor, labels: Tensor, ids: list[Id], subjects: list[Id] | None, classes: int) -> "StoredCore":
+        statistics = Statistics(rows.shape[1], classes, rows.device)
         statistics.add(rows, labels)
-        return cls(rows, labels, ids, statistics)
+        return cls(rows, labels, ids, subjects, statistics)
 
     @property
     def ids(self) -> list[Id]:
@@ -67,6 +103,19 @@ class StoredCore:
         self.lookalikes.refuse(request)
         return removed, list(request.values())
 
+    def owned_by(self, subjects: Any) -> tuple[list[Id], list[Id]]:
+        """The ids of these subjects' examples in the core, and the subjects who own none of it."""
+        id_keys, absent = self.known_subjects().split_request(subjects)
+        return [self._ids[self.slots[k]] for k in id_keys], absent
+
+    def known_subjects(self) -> StoredSubjects:
+        if self.subjects is None:
+            raise UnlearningError(
+                "The classifier was fitted without subjects, so it cannot tell whose its examples are. "
+                "Nothing was changed: use ids, or fit with `subjects`."
+            )
+        return self.subjects
+
     def _is_bulk(self, ids: NDArray[Any]) -> bool:
         """Whether no check could refuse these ids, and they are many and dense enough for a look-up table."""
         if ids.dtype.kind not in "iu" or ids.ndim != 1 or len(ids) <= len(self.slots) or not self.lookalikes.numeric:
@@ -80,6 +129,8 @@ class StoredCore:
             self._ids[slot] = None
         for k in () if self.lookalikes.numeric else erased:
             self.lookalikes.discard(k)
+        if self.subjects is not None:
+            self.subjects.remove(erased)
         index = torch.from_numpy(np.array(slots, dtype=np.int64)).to(self.rows.device)
         rows, labels = self.rows.index_select(0, index), self.labels.index_select(0, index)
         suspects = self._suspects(slots)
@@ -114,7 +165,7 @@ class StoredCore:
             "ids": pack(self.ids),
             "gram": torch.from_numpy(gram[_triangle(len(gram))].astype(np.int64)),
             "sums": self.statistics.sums.long(),
-        }
+        } | ({} if self.subjects is None else {"subjects": pack(list(self.subjects.of_id.values()))})
 
     @classmethod
     def from_state(cls, state: dict[str, Tensor]) -> "StoredCore":
@@ -123,7 +174,8 @@ class StoredCore:
         gram, lower = statistics.gram.numpy(), _triangle(columns)
         gram[lower] = gram.T[lower] = state["gram"].cpu().numpy()
         statistics.sums.copy_(state["sums"])
-        return cls(state["rows"].clone(), state["labels"].clone(), unpack(state["ids"]), statistics)
+        subjects = unpack(state["subjects"]) if "subjects" in state else None
+        return cls(state["rows"].clone(), state["labels"].clone(), unpack(state["ids"]), subjects, statistics)
 
 
 def _triangle(size: int) -> NDArray[np.bool_]:

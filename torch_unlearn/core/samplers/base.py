@@ -1,8 +1,8 @@
-"""What a sampler is, how one is run, and the base of those with a budget."""
+"""What a sampler is, how one is run, and the bases of those with a budget."""
 
 import dataclasses
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fractions import Fraction
 from numbers import Integral, Real
 from typing import Protocol, Self
@@ -10,8 +10,9 @@ from typing import Protocol, Self
 import torch
 from torch import Tensor
 
+from torch_unlearn.core.describe import OMIT_NONE
 from torch_unlearn.core.fixed import full_precision
-from torch_unlearn.core.ids import Id
+from torch_unlearn.core.ids import Id, keys
 from torch_unlearn.core.limits import check_core, check_count
 from torch_unlearn.core.pool import Pool
 from torch_unlearn.errors import UnlearningError
@@ -40,22 +41,18 @@ class Budgeted:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        budget = self.budget
-        if isinstance(budget, Integral) and not isinstance(budget, bool) and budget >= 1:
-            object.__setattr__(self, "budget", int(budget))
-        elif isinstance(budget, Real) and not isinstance(budget, bool) and 0 < budget <= 1:
-            object.__setattr__(self, "budget", float(budget))
-        else:
-            raise UnlearningError(f"The budget is {budget!r}. Give a float in (0, 1] for a fraction, or an int count.")
+        object.__setattr__(self, "budget", _check_amount(self.budget, "The budget"))
+        self._check_seed()
+
+    def _check_seed(self) -> None:
         if isinstance(self.seed, Integral):
             object.__setattr__(self, "seed", int(self.seed))
         check_count(self.seed, "The seed", least=0)
 
     def resolve(self, count: int) -> Self:
-        # Through the decimal form, 7% of 100 is 7 and not 7.000000000000001.
-        budget = self.budget if isinstance(self.budget, int) else math.ceil(Fraction(str(self.budget)) * count)
+        budget = _as_count(self.budget, count)
         check_core(min(budget, count))
-        return dataclasses.replace(self, budget=max(budget, 1))
+        return dataclasses.replace(self, budget=budget)
 
     def select(self, pool: Pool) -> Tensor:
         budget = int(self.resolve(len(pool)).budget)
@@ -66,9 +63,76 @@ class Budgeted:
         raise NotImplementedError
 
 
+@dataclass(frozen=True)
+class BySubject(Budgeted):
+    """A budgeted sampler whose core may be limited to a share or a count of the subjects."""
+
+    budget: int | float | None = None  # type: ignore[assignment]
+    subjects: int | float | None = field(default=None, kw_only=True, metadata=OMIT_NONE)
+
+    def __post_init__(self) -> None:
+        if self.subjects is not None:
+            object.__setattr__(self, "subjects", _check_amount(self.subjects, "`subjects`"))
+        elif self.budget is None:
+            object.__setattr__(self, "budget", Budgeted.budget)
+        if self.budget is None:
+            self._check_seed()
+        else:
+            super().__post_init__()
+
+    def resolve_subjects(self, count: int, owners: int) -> Self:
+        """The sampler for `count` examples of `owners` subjects, with `subjects` as a count and with a budget."""
+        if self.subjects is None:
+            return self
+        subjects = _as_count(self.subjects, owners)
+        stored = min(subjects, owners)
+        # Half of what that many average subjects own. More of their examples add little: see docs/benchmarks.md.
+        budget = self.budget or max(math.ceil(count * stored / (2 * owners)), 2 * stored)
+        return dataclasses.replace(self, budget=budget, subjects=subjects)
+
+    def resolve(self, count: int) -> Self:
+        return self if self.budget is None else super().resolve(count)
+
+    def select(self, pool: Pool) -> Tensor:
+        if self.subjects is None:
+            return super().select(pool)
+        if pool.subjects is None:
+            raise UnlearningError(
+                f"{type(self).__name__} is to keep subjects={self.subjects}, but the examples have no subjects, so "
+                "it cannot tell whose they are. Pass `subjects` with the data, or take it off the sampler."
+            )
+        frozen = self.resolve_subjects(len(pool), len(pool.owners[0])).resolve(len(pool))
+        assert isinstance(frozen.budget, int) and isinstance(frozen.subjects, int)
+        if frozen.budget <= frozen.subjects:
+            return Budgeted.select(frozen, pool)
+        # A small pool is not kept whole here: dropping unused subjects could make one small, which would break law 1.
+        return self.choose_subjects(pool, frozen.budget, frozen.subjects)
+
+    def choose_subjects(self, pool: Pool, budget: int, subjects: int) -> Tensor:
+        """At most `budget` positions of at most `subjects` subjects, and all of a pool that is within both."""
+        raise NotImplementedError
+
+
+def _check_amount(amount: object, what: str) -> int | float:
+    """A count or a share, as a plain number."""
+    if isinstance(amount, Integral) and not isinstance(amount, bool) and int(amount) >= 1:
+        return int(amount)
+    if isinstance(amount, Real) and not isinstance(amount, bool) and 0 < float(amount) <= 1:
+        return float(amount)
+    raise UnlearningError(f"{what} is {amount!r}. Give a float in (0, 1] for a fraction, or an int count.")
+
+
+def _as_count(amount: int | float, total: int) -> int:
+    # Through the decimal form, 7% of 100 is 7 and not 7.000000000000001.
+    return amount if isinstance(amount, int) else max(math.ceil(Fraction(str(amount)) * total), 1)
+
+
 def resolve(sampler: Sampler, count: int, subjects: list[Id] | None = None) -> Sampler:
+    """The sampler with its settings frozen for `count` examples, whose owners are `subjects`, if they have any."""
     if isinstance(sampler, type) or not (hasattr(sampler, "resolve") and hasattr(sampler, "select")):
         raise UnlearningError(f"{sampler!r} is not a sampler. Pass one such as GeneralBBQ(budget=0.1).")
+    if isinstance(sampler, BySubject) and subjects:
+        sampler = sampler.resolve_subjects(count, len(set(keys(list(set(subjects))))))
     return sampler.resolve(count)
 
 
