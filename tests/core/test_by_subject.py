@@ -181,9 +181,9 @@ def test_subjects_are_refused_on_data_without_them(sampler):
 
 def test_settings_are_frozen_as_counts_and_left_as_they_were_without_subjects():
     subjects = [place % 50 for place in range(1000)]
-    frozen = resolve(GeneralBBQ(subjects=0.14), 1000, subjects)
+    frozen = resolve(GeneralBBQ(subjects=0.15), 1000, subjects)
     assert describe(frozen) == {"name": "GeneralBBQ", "budget": 70, "seed": 0, "subjects": 7, "oracle": None}
-    assert resolve(frozen, 9, subjects[:9]) == dataclasses.replace(GeneralBBQ(subjects=0.14), budget=70, subjects=7)
+    assert resolve(frozen, 9, subjects[:9]) == dataclasses.replace(GeneralBBQ(subjects=0.15), budget=70, subjects=7)
     assert list(describe(GeneralBBQ()).items()) == [
         ("name", "GeneralBBQ"),
         ("budget", 0.1),

@@ -15,7 +15,7 @@ from torch_unlearn.core.samplers.subject_stages import Index, next_subjects, wit
 
 STAGES = 16
 # By subject, the stages that query subjects, and those that then spend the rest of the budget on their examples.
-SUBJECT_STAGES, FILLING_STAGES = 12, 4
+SUBJECT_STAGES, FILLING_STAGES = 8, 4
 FIRST_STAGE_SHARE = 0.05
 # A confident row sits out one stage for each this many widths by which its margin clears the queried rows'.
 REST_STEP = 0.1
@@ -39,7 +39,7 @@ class GeneralBBQ(BySubject):
             By default 0.1, or with `subjects`, half of what that many average subjects own.
         seed: Seeds the hash that picks the first stage and decides ties.
         oracle: A regression method in place of ridge, such as `KernelRidge()`.
-        subjects: The most subjects in the core, as a share or a count.
+        subjects: The most subjects in the core: a share, rounded down but at least one, or a count.
 
     Raises:
         UnlearningError: If a setting is out of range or, at selection, `subjects` is set and the data has none.

@@ -20,7 +20,7 @@ class Uniform(BySubject):
         budget: The most examples in the core: a float is a share of the dataset, rounded up, and an int is a count.
             By default 0.1, or with `subjects`, half of what that many average subjects own.
         seed: Seeds the hash.
-        subjects: The most subjects in the core, as a share or a count.
+        subjects: The most subjects in the core: a share, rounded down but at least one, or a count.
 
     Raises:
         UnlearningError: If a setting is out of range or, at selection, `subjects` is set and the data has none.
