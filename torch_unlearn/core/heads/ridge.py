@@ -1,0 +1,84 @@
+"""The ridge head: linear weights, solved from the core's integer statistics."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_unlearn.core import fixed, ridge
+from torch_unlearn.core.inputs import measure
+from torch_unlearn.core.stored import StoredCore
+
+Weights = tuple[Tensor, Tensor]
+_MOST_LEFT_OUT = 8192
+
+
+@dataclass(frozen=True)
+class Ridge:
+    """Ridge regression on one-hot labels, the default head. Its penalty follows from the core.
+
+    Example:
+        >>> clf = CoreSetClassifier(GeneralBBQ(oracle=KernelRidge()), head=Ridge())  # the kernel only selects
+    """
+
+    state_keys = ("weight", "bias")
+
+    def settings(self) -> dict[str, Any]:
+        return {}
+
+    def check_size(self, count: int) -> None:
+        """Any core will do."""
+
+    def fit_core(self, core: StoredCore) -> "FittedRidge":
+        return FittedRidge(core)
+
+    def load(self, state: dict[str, Tensor], core: StoredCore | None) -> "FittedRidge":
+        weights = state["weight"].clone(), state["bias"].clone()
+        return FittedRidge(core, weights, float(state["temperature"]) if core is None else None)
+
+
+class FittedRidge:
+    """Ridge on one core, or from an export. A request drops the weights, and their next use solves for them."""
+
+    def __init__(self, core: StoredCore | None, weights: Weights | None = None, temperature: float | None = None):
+        self.core, self._weights, self._temperature = core, weights, temperature
+
+    def remove(self, rows: Tensor, labels: Tensor) -> None:
+        self._weights = self._temperature = None
+
+    def _solved(self) -> Weights:
+        if self._weights is None:
+            assert self.core is not None
+            with fixed.full_precision(self.core.rows.device):
+                self._weights = ridge.head_weights(self.core.statistics)
+        return self._weights
+
+    def scores(self, features: Any) -> Tensor:
+        """[x / ‖x‖, log₂ ‖x‖] @ weightᵀ + bias."""
+        weight, bias = self._solved()
+        features, lengths = measure(features, weight.shape[1] - 1, weight.device)
+        scores = features @ weight[:, :-1].T
+        scores /= lengths
+        scores += lengths.log2() * weight[:, -1] + bias
+        return scores
+
+    def temperature(self) -> float:
+        if self._temperature is None and self.core is not None and len(self.core.slots) > 1:
+            rows, labels = self.core.survivors()
+            step = -(-len(rows) // _MOST_LEFT_OUT)
+            left_out = ridge.leave_one_out(self.core.statistics, rows[::step], labels[::step])
+            self._temperature = ridge.fit_temperature(*left_out)
+        return self._temperature or 1.0
+
+    def state(self) -> dict[str, Tensor]:
+        weight, bias = self._solved()
+        return {"weight": weight.clone(), "bias": bias.clone()}
+
+    def serving_state(self) -> dict[str, Tensor]:
+        return self.state() | {"temperature": torch.tensor(self.temperature(), dtype=torch.float64)}
+
+    def to(self, device: torch.device) -> None:
+        if self._weights is not None:
+            weight, bias = self._weights
+            self._weights = weight.to(device), bias.to(device)
