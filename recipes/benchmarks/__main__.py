@@ -1,6 +1,6 @@
 """Every measurement in docs/benchmarks.md, as Markdown tables. Run it on an idle machine.
 
-python -m recipes.benchmarks [SECTION ...] [--fashion FOLDER] [--cifar FOLDER]
+python -m recipes.benchmarks [SECTION ...] [--fashion FOLDER] [--cifar FOLDER] [--writers PATH]
 """
 
 import argparse
@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 from sklearn.exceptions import ConvergenceWarning
 
-from recipes.benchmarks import accuracy, attack, capacity, costs, networks, scale
+from recipes.benchmarks import accuracy, attack, capacity, costs, networks, people, scale
 from recipes.benchmarks.shared import Data
 from torch_unlearn.cli.demo import quiet_lightning
 
@@ -24,12 +24,14 @@ SECTIONS = {
     "networks": lambda data, options: networks.run(data, options.seeds),
     "retraining": lambda data, options: networks.run_retraining(data),
     "scale": lambda data, options: scale.run(data),
+    "people": lambda data, options: people.run(options.writers, options.seeds, options.plot),
 }
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)} (default: all)")
 parser.add_argument("--fashion", default="datasets", help="Fashion-MNIST's IDX files, or where to download to")
 parser.add_argument("--cifar", default="datasets", help="CIFAR-10 as image folders, or where to download to")
+parser.add_argument("--writers", type=Path, default=Path("datasets"), help="an .npz file, or where QMNIST downloads to")
 parser.add_argument("--cache", type=Path, default=Path("datasets/features"), help="where features are kept")
 parser.add_argument("--plot", type=Path, default=Path("docs/images/cost.png"))
 parser.add_argument("--seeds", type=int, default=3)
