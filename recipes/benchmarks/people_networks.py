@@ -20,7 +20,7 @@ from recipes.benchmarks.people_data import BATCHES, People, Run, Writers
 from recipes.benchmarks.shared import duration, header, percent, quiet_trainer, row, seconds
 from torch_unlearn import CoreSetClassifier, GeneralBBQ, Pool, SelectiveSampling, Uniform, UnlearningDataModule
 
-# Arguments of ImageClassifier. Each side got the best of four on a held-out sixth of the training writers.
+# Arguments of ImageClassifier. Each side got the best of four such settings on a held-out sixth of the training writers.
 BRISK = {"lr": 1e-2, "weight_decay": 0.3, "shift": 1}
 SHIFTED = {"lr": 5e-3, "weight_decay": 0.3, "shift": 2}
 SIMULATED = 2000
@@ -126,7 +126,7 @@ class SISA:
 
 
 QUERIED, HASHED = GeneralBBQ(subjects=0.15), Uniform(subjects=0.15)
-# The settings that no other beat in both accuracy and cost on the held-out writers, and their neighbours.
+# Settings along the best accuracy for the cost on the held-out writers, carried on up to all rows.
 RIVALS = (
     SISA(1, 1, 4),
     SISA(2, 3, 2),

@@ -31,7 +31,9 @@ SAMPLERS = {
     "15% of people, by hash, all their rows": Uniform(1.0, subjects=0.15),
 }
 TIMED = (HEADLINE, "10% of people, queried", "15% of people, by hash", "10% of rows, by example", "all rows")
-ROUNDS, ROUND_SIZE = 4, 5
+ROUNDS, ROUND_SIZE = 5, 10
+# Before each method's turn. SciPy's threads spin for over 0.1 s after their work, and would slow torch's.
+PAUSE = 0.3
 
 
 def _fit(writers: Writers, name: str, seed: int) -> CoreSetClassifier:
@@ -76,14 +78,13 @@ class Method:
             # A rival never changes its rows, so its copies may share them.
             shared = getattr(self.model, "rows", None)
             model = copy.deepcopy(self.model, {id(shared): shared})
-            # A pause lets the previous method's threads stop spinning.
-            time.sleep(min(0.1, self.stored * 1e-8))
             with threadpool_limits(threads, "blas"):
                 means.append(mean(seconds(self.erase, model, request) for request in requests))
         return min(means)
 
     def time_one_person(self, writers: Writers, random: np.random.Generator, count: int) -> float:
         """Writers who are stored and writers who are not are timed apart, and weighted by their numbers."""
+        time.sleep(PAUSE)
         groups = self.people, np.setdiff1d(np.arange(writers.count), self.people)
         samples = [list(random.permutation(group)[:count, None]) for group in groups]
         return sum(len(g) * self.time(s) for g, s in zip(groups, samples, strict=True) if s) / writers.count
@@ -127,8 +128,9 @@ def _costs(path: Path, seed: int, penalties: list[float]) -> dict[str, tuple[flo
         singles.append(methods[name].time_one_person(writers, random, ROUND_SIZE if shards > 1 else 1))
     costs = {}
     for (name, method), single in zip(methods.items(), singles, strict=True):
+        time.sleep(PAUSE)
         # A batch of ten misses a core now and then, so a core gets enough of them for a mean.
-        counts = (10 if len(method.people) < writers.count / 2 else 1), 1
+        counts = (20 if len(method.people) < writers.count / 2 else 2), 1
         batches = [
             mean(method.time([request]) for request in writers.requests(size, count, seed))
             for size, count in zip(BATCHES[1:], counts, strict=True)
@@ -160,7 +162,7 @@ def draw(costs: dict[str, Any], path: Path) -> None:
     """The picture of accuracy against the cost of one person's request, from the rows of the cost table."""
     figure = Figure(figsize=(7.5, 3.9), layout="constrained")
     axes = figure.subplots()
-    places = {"10% of people, queried": (-8, -26), WOODBURY: (-50, -26), "all rows": (-6, 8), "ridge refit": (-30, 8)}
+    places = {"10% of people, queried": (-12, -26), WOODBURY: (7, -18), HEADLINE: (-12, 9), "ridge refit": (-75, 8)}
     for name, (accuracy, people, stored, cost, *_) in costs.items():
         colour = "#0b62b5" if name in TIMED else "#666666"
         point, label = (cost * 1000, accuracy), f"{name}\n{people:.0%} of people, {stored / 1e6:.0f} MB"

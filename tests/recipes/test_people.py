@@ -52,6 +52,7 @@ def test_sisa_repeats_one_shard_from_the_persons_slice_on(source, tmp_path, monk
 
 def test_the_section_prints_every_table_and_draws(source, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(people_ridge, "ROUNDS", 1)
+    monkeypatch.setattr(people_ridge, "PAUSE", 0)
     monkeypatch.setattr(people_networks, "RIVALS", (SISA(2, 2, 1, with_leavers=True),))
     monkeypatch.setattr(people_networks, "CORES", (Core("half", GeneralBBQ(subjects=0.5), 2),))
     people.run(source, 1, tmp_path / "cost.png")

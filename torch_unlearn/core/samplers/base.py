@@ -87,7 +87,7 @@ class BySubject(Budgeted):
             return self
         subjects = _as_count(self.subjects, owners, math.floor)
         stored = min(subjects, owners)
-        # Half of what that many average subjects own. More of their examples add little: see docs/benchmarks.md.
+        # Half of what that many average subjects own, and at least two examples each.
         budget = self.budget or max(math.ceil(count * stored / (2 * owners)), 2 * stored)
         return dataclasses.replace(self, budget=budget, subjects=subjects)
 
