@@ -19,6 +19,7 @@ from torch_unlearn.core import fixed
 from torch_unlearn.core.group import Group
 from torch_unlearn.core.inputs import make_pool
 from torch_unlearn.core.samplers import describe, query, resolve
+from torch_unlearn.core.samplers.subject_stages import within_limits
 
 SAMPLERS = {
     "general": GeneralBBQ(0.3, subjects=0.3),
@@ -88,6 +89,13 @@ def test_law_1_holds_without_any_one_unused_example(sampler, ownership):
     core = data.fit(sampler).queried_ids
     for id_ in set(data.owner) - set(core):
         assert data.fit(sampler, set(data.owner) - {id_}).queried_ids == core
+
+
+def test_law_1_the_first_stage_ends_at_the_same_place_without_the_next_subject():
+    owners = np.array([0, 1, 2, 0, 1])
+    assert [within_limits(np.array(order), owners, 9, 2).tolist() for order in ([0, 1, 2, 3, 4], [0, 1, 3, 4])] == [
+        [0, 1]
+    ] * 2
 
 
 @every_sampler

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from tests.core.cases import bits, every_sampler, make_case
-from torch_unlearn import CoreSetClassifier, Uniform
+from torch_unlearn import CoreSetClassifier, GeneralBBQ, KernelRidge, Uniform
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -16,6 +16,23 @@ def test_laws_1_and_2_hold_on_the_gpu(sampler):
     assert bits(case.fit(sampler, {*classifier.queried_ids, *case.ids[::2]})) == bits(classifier)
     classifier.unlearn(case.ids[::3])
     assert bits(case.fit(sampler, set(classifier.queried_ids))) == bits(classifier)
+
+
+@pytest.mark.parametrize(
+    "sampler", [GeneralBBQ(90, subjects=9), GeneralBBQ(90, oracle=KernelRidge(), subjects=9), Uniform(90, subjects=9)]
+)
+def test_laws_1_and_2_hold_by_subject_on_the_gpu(sampler):
+    case = make_case(600, 20)
+
+    def fit(ids):
+        return CoreSetClassifier(sampler, 4).fit(
+            case.features[ids].cuda(), case.labels[ids], ids, [i % 40 for i in ids]
+        )
+
+    classifier = fit(case.ids)
+    assert bits(fit(list({*classifier.queried_ids, *case.ids[::2]}))) == bits(classifier)
+    classifier.unlearn(subjects=classifier.queried_subjects[:3])
+    assert bits(fit(classifier.queried_ids)) == bits(classifier)
 
 
 def test_a_state_from_the_gpu_is_forgotten_from_on_the_cpu():
