@@ -20,7 +20,7 @@ from recipes.benchmarks.people_data import BATCHES, People, Run, Writers
 from recipes.benchmarks.shared import duration, header, percent, quiet_trainer, row, seconds
 from torch_unlearn import CoreSetClassifier, GeneralBBQ, Pool, SelectiveSampling, Uniform, UnlearningDataModule
 
-# Arguments of ImageClassifier. Each side got the best of four such settings on a held-out sixth of the training writers.
+# Arguments of ImageClassifier. Each side got the best of four settings on a held-out sixth of the training writers.
 BRISK = {"lr": 1e-2, "weight_decay": 0.3, "shift": 1}
 SHIFTED = {"lr": 5e-3, "weight_decay": 0.3, "shift": 2}
 SIMULATED = 2000
