@@ -89,8 +89,9 @@ def trainer(root="run", budget=24, callbacks=(), encoder=None, sampler=None, **o
 
 
 def fit(model=None, dataset=None, root="run", budget=24, callbacks=(), options=None, **data_options):
-    """Fit a probe, or the given model, and return (trainer, model, data)."""
-    data = UnlearningDataModule(vectors() if dataset is None else dataset, **{"batch_size": 8, **data_options})
+    """Fit a probe, or the given model, and return (trainer, model, data). Each root has a ledger of its own."""
+    defaults = {"batch_size": 8, "ledger": Path(root, "unlearning.sqlite")}
+    data = UnlearningDataModule(vectors() if dataset is None else dataset, **defaults | data_options)
     built = trainer(root, budget, callbacks, **options or {}), LinearProbe(None, 3) if model is None else model, data
     built[0].fit(*built[1:])
     return built

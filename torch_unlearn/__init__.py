@@ -3,11 +3,15 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from torch_unlearn.version import __version__ as __version__
+
 if TYPE_CHECKING:
     from torch_unlearn.audit.run import audit_checkpoint as audit_checkpoint
     from torch_unlearn.checkpoint.export import export_checkpoint as export_checkpoint
     from torch_unlearn.checkpoint.forget import reselect_checkpoint as reselect_checkpoint
     from torch_unlearn.checkpoint.forget import unlearn_checkpoint as unlearn_checkpoint
+    from torch_unlearn.checkpoint.recover import recover_ledger as recover_ledger
+    from torch_unlearn.checkpoint.status import erasure_status as erasure_status
     from torch_unlearn.checkpoint.verify import verify_checkpoint as verify_checkpoint
     from torch_unlearn.core.classifier import CoreSetClassifier as CoreSetClassifier
     from torch_unlearn.core.heads import KernelRidge as KernelRidge
@@ -31,13 +35,13 @@ if TYPE_CHECKING:
     from torch_unlearn.lightning.networks import ImageClassifier as ImageClassifier
     from torch_unlearn.lightning.probe import LinearProbe as LinearProbe
 
-__version__ = "0.2.0"
-
 # Names load on first use, so that the classifier does not wait for Lightning, nor `--help` for torch.
 _MODULES = {
     "audit.run": ["audit_checkpoint"],
     "checkpoint.export": ["export_checkpoint"],
     "checkpoint.forget": ["reselect_checkpoint", "unlearn_checkpoint"],
+    "checkpoint.recover": ["recover_ledger"],
+    "checkpoint.status": ["erasure_status"],
     "checkpoint.verify": ["verify_checkpoint"],
     "core.classifier": ["CoreSetClassifier"],
     "core.samplers.check": ["check_sampler"],

@@ -18,7 +18,7 @@ from torch_unlearn.cli.demo import quiet_lightning
 
 SECTIONS = {
     "accuracy": lambda data, options: accuracy.run(data.all_features(), options.seeds),
-    "costs": lambda data, options: costs.run(data.features("Fashion-MNIST", "ResNet-18"), options.plot),
+    "costs": lambda data, options: costs.run(data.features("Fashion-MNIST", "ResNet-18")),
     "capacity": lambda data, options: capacity.run(data.all_features("ResNet-18"), options.seeds),
     "attack": lambda data, options: attack.run(data.all_features("ResNet-18"), options.seeds),
     "networks": lambda data, options: networks.run(data, options.seeds),

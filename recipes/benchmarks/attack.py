@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from torch_unlearn import GeneralBBQ, Pool, Uniform
-from torch_unlearn.audit.lab import Lab, Positions, ProbeLearner
+from torch_unlearn.audit.lab import Lab, Positions
 from torch_unlearn.audit.membership import measure_membership
+from torch_unlearn.audit.simulations import ProbeSimulation
 from torch_unlearn.audit.statistics import RATES
 from torch_unlearn.audit.trace import measure_trace
 from torch_unlearn.core.inputs import make_pool
@@ -75,8 +76,8 @@ def run(datasets: dict[str, Dataset], seeds: int) -> None:
     for name, dataset in datasets.items():
         network = _lab(dataset, NETWORK_EXAMPLES, GeneralBBQ, Overfitted)
         cases = {
-            "probe": (_lab(dataset, PROBE_EXAMPLES, GeneralBBQ, ProbeLearner), EVERY_ROW),
-            "probe, uniform core": (_lab(dataset, PROBE_EXAMPLES, Uniform, ProbeLearner), EVERY_ROW[1:3]),
+            "probe": (_lab(dataset, PROBE_EXAMPLES, GeneralBBQ, ProbeSimulation), EVERY_ROW),
+            "probe, uniform core": (_lab(dataset, PROBE_EXAMPLES, Uniform, ProbeSimulation), EVERY_ROW[1:3]),
             "overfitted network": (network, EVERY_ROW),
             "network, retraining skipped": (_lab(dataset, NETWORK_EXAMPLES, GeneralBBQ, Skipping), EVERY_ROW[2:3]),
         }

@@ -20,7 +20,6 @@ from threadpoolctl import threadpool_limits
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from recipes.benchmarks import plot
 from recipes.benchmarks.accuracy import KERNEL, best_logistic, core_accuracy
 from recipes.benchmarks.rivals import LinearSISA, RankOneDowndate, best_penalty
 from recipes.benchmarks.shared import Split, duration, header, percent, quiet_trainer, row, seconds, unit_length
@@ -34,7 +33,7 @@ from torch_unlearn import (
     UnlearningDataModule,
     unlearn_checkpoint,
 )
-from torch_unlearn.store import files
+from torch_unlearn.store import checkpoints, files
 
 COMMAND = [sys.executable, "-m", "torch_unlearn"]
 
@@ -76,7 +75,7 @@ def _ours(name: str, sampler: Any, split: Split, head: Any = None) -> Result:
     model, probe = CoreSetClassifier(sampler, head=head), test[:1]
     time.sleep(0.3)
     fit = median(seconds(lambda: model.fit(features, labels)(probe)) for _ in range(5))
-    facts = name, percent(model(test).argmax(1), truth), files.serialize(model.state_dict()).tell(), fit
+    facts = name, percent(model(test).argmax(1), truth), checkpoints.serialize(model.state_dict()).tell(), fit
     ids = _stream(len(labels), model.queried_ids)
     counts = (4000, 20) if head is None else (100, 3)
     return Result(*facts, *_requests(lambda r: (model.unlearn(r), model(probe)), ids, *counts, len(labels)))
@@ -188,7 +187,7 @@ def _ratios(split: Split, unit: Split, penalty: float, to_match: float) -> None:
     print(f"\nThe state is {ten.stored / split[0].nbytes:.1%} of the float32 features.")
 
 
-def run(split: Split, picture: Path) -> None:
+def run(split: Split) -> None:
     unit = unit_length(split)
     penalty, logistic = best_penalty(*unit), best_logistic(split)[1]
     header("method", "accuracy", "stored", "fit", "1 id, mean", "1 id, worst", "100 ids, mean", "100 ids, worst")
@@ -208,11 +207,11 @@ def run(split: Split, picture: Path) -> None:
         def save() -> None:
             files.write(
                 folder / "downdate.pt",
-                files.serialize({"a": torch.from_numpy(downdate.inverse), "w": torch.from_numpy(downdate.weight)}),
+                checkpoints.serialize(
+                    {"a": torch.from_numpy(downdate.inverse), "w": torch.from_numpy(downdate.weight)}
+                ),
             )
 
         _rival("rank-one downdate, A⁻¹ saved durably", downdate, unit, 100, save).show()
         _bulk(split, folder)
     _ratios(split, unit, penalty, rivals[0].accuracy)
-    points = [(r.name, mean(r.singles), r.accuracy, r.stored, r in ours) for r in ours + rivals]
-    plot.accuracy_against_cost(points, picture)

@@ -21,7 +21,7 @@ from torch_unlearn import (
     Uniform,
     UnlearningDataModule,
 )
-from torch_unlearn.store import files
+from torch_unlearn.store import checkpoints
 
 EPOCHS, LONG, BATCH = 6, 11, 64
 SHARDS, SLICES = (2, 3, 5), 5
@@ -70,7 +70,7 @@ def _plain(model: ImageClassifier, split: Split, indices: Any, epochs: int) -> f
 
 
 def _size(model: nn.Module) -> int:
-    return files.serialize(model.state_dict()).tell()
+    return checkpoints.serialize(model.state_dict()).tell()
 
 
 def _all_rows(split: Split, seed: int, recipe: Recipe) -> Outcome:

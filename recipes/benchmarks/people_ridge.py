@@ -18,7 +18,7 @@ from recipes.benchmarks.people_rivals import SISAByPerson, Woodbury
 from recipes.benchmarks.rivals import best_penalty
 from recipes.benchmarks.shared import duration, header, percent, row, seconds, unit_length
 from torch_unlearn import CoreSetClassifier, GeneralBBQ, Uniform
-from torch_unlearn.store import files
+from torch_unlearn.store import checkpoints
 
 HEADLINE, WOODBURY = "15% of people, queried", "Woodbury downdate"
 SAMPLERS = {
@@ -92,7 +92,7 @@ class Method:
 
 def _ours(writers: Writers, name: str, seed: int) -> Method:
     model, (test, truth) = _fit(writers, name, seed), writers.features[2:]
-    probe, stored = test[:1], files.serialize(model.state_dict()).tell()
+    probe, stored = test[:1], checkpoints.serialize(model.state_dict()).tell()
 
     def erase(classifier: CoreSetClassifier, people: People) -> None:
         classifier.unlearn(subjects=people)

@@ -7,8 +7,9 @@ from torch_unlearn import BBQ, GeneralBBQ, Uniform
 from torch_unlearn.audit.calibration import likelihood_ratio, margins
 from torch_unlearn.audit.conclusion import STRONG
 from torch_unlearn.audit.curves import hold_out, measure_accuracy
-from torch_unlearn.audit.lab import Lab, ProbeLearner
+from torch_unlearn.audit.lab import Lab
 from torch_unlearn.audit.membership import measure_membership
+from torch_unlearn.audit.simulations import ProbeSimulation
 from torch_unlearn.audit.statistics import auc
 from torch_unlearn.audit.trace import measure_trace
 from torch_unlearn.core.classifier import CoreSetClassifier
@@ -22,7 +23,7 @@ def blobs(count=1500, width=64, distance=0.2, classes=4):
     return centres[labels] + torch.randn(count, width, generator=generator), labels
 
 
-def make_lab(sampler, learner=ProbeLearner, **shape):
+def make_lab(sampler, learner=ProbeSimulation, **shape):
     pool, classes = make_pool(*blobs(**shape), None, None, torch.device("cpu"))
     return Lab(pool, sampler.resolve(len(pool)), learner(pool, classes))
 
@@ -69,7 +70,7 @@ def test_hard_examples_alone_do_not_look_like_a_leak():
 
     head = CoreSetClassifier(Uniform(1.0)).fit(*blobs(distance=0.5))
     lab = make_lab(GeneralBBQ(0.2), Unlearned, distance=0.5)
-    loss = -margins(lab.learner.scores(lab.examples), lab.labels)
+    loss = -margins(lab.simulation.scores(lab.examples), lab.labels)
     assert auc(loss[lab.fresh_core], loss[lab.without(lab.fresh_core)])["low"] > 0.7
     found = play(lab)["core"]
     assert is_chance(found["before"]) and is_chance(found["certain"])

@@ -7,8 +7,9 @@ from recipes.benchmarks import attack
 from torch_unlearn import GeneralBBQ, Uniform
 from torch_unlearn.audit.conclusion import STRONG
 from torch_unlearn.audit.curves import measure_accuracy
-from torch_unlearn.audit.lab import Lab, ProbeLearner
+from torch_unlearn.audit.lab import Lab
 from torch_unlearn.audit.membership import measure_membership
+from torch_unlearn.audit.simulations import ProbeSimulation
 from torch_unlearn.audit.trace import measure_trace
 from torch_unlearn.core.inputs import make_pool
 
@@ -16,7 +17,7 @@ PEOPLE, EXAMPLES, CLASSES = 160, 1600, 8
 OWNERS = np.arange(EXAMPLES) % PEOPLE
 
 
-def make_lab(sampler, learner=ProbeLearner, subjects=OWNERS, labels=None):
+def make_lab(sampler, learner=ProbeSimulation, subjects=OWNERS, labels=None):
     """Examples that are independent of each other, so a person is exposed by nothing but their number."""
     random = np.random.default_rng(0)
     labels = random.integers(CLASSES, size=EXAMPLES) if labels is None else labels
@@ -61,7 +62,7 @@ def test_every_simulated_dataset_and_request_holds_whole_people():
             datasets.append(pool.ids)
             return super().select(pool)
 
-    class Listening(ProbeLearner):
+    class Listening(ProbeSimulation):
         def erase(self, request):
             requests.append(request)
             super().erase(request)
@@ -77,7 +78,7 @@ def test_every_simulated_dataset_and_request_holds_whole_people():
 def test_the_curves_delete_people_and_skewed_ones_by_their_class():
     cores = []
 
-    class Listening(ProbeLearner):
+    class Listening(ProbeSimulation):
         def train(self, core):
             cores.append(core)
             super().train(core)

@@ -8,6 +8,7 @@ import sys
 import tempfile
 from datetime import UTC, datetime
 from html.parser import HTMLParser
+from pathlib import Path
 from types import SimpleNamespace
 
 import lightning as L
@@ -111,7 +112,9 @@ def train(folder, dataset, model=lambda: LinearProbe(None, 3), extras=dict, eras
 
 
 def contents(folder):
-    return {path: path.is_file() and (path.read_bytes(), path.stat().st_mtime_ns) for path in folder.rglob("*")}
+    """The files but the ledger, which notes an audit that has names in it."""
+    paths = [path for path in folder.rglob("*") if path.suffix != ".sqlite"]
+    return {path: path.is_file() and (path.read_bytes(), path.stat().st_mtime_ns) for path in paths}
 
 
 def audited(run, folder):
@@ -281,12 +284,15 @@ def test_a_model_without_class_scores_is_refused(tmp_path):
 
 def test_a_stale_checkpoint_and_one_without_its_ledger_are_refused(tmp_path):
     run = train(tmp_path / "run", Blobs(60), erase=False)
-    shutil.copy(run.path, tmp_path / "copy.ckpt")
+    backup = Path(run.path).read_bytes()
     run.built[2].unlearn(run.built[2].queried_indices[:1])
+    (tmp_path / "copy.ckpt").write_bytes(backup)
     with pytest.raises(UnlearningError, match="still holds 1 erased"):
         audit_checkpoint(tmp_path / "copy.ckpt", run.build, tmp_path / "a.html")
     shutil.rmtree(run.folder)
-    with pytest.raises(UnlearningError, match="could read an erased example"):
+    for path in tmp_path.glob("unlearning.sqlite*"):
+        path.unlink()
+    with pytest.raises(UnlearningError, match="erased people could come back"):
         audit_checkpoint(tmp_path / "copy.ckpt", run.build, tmp_path / "a.html")
     assert [path.name for path in tmp_path.rglob("*") if path.is_file()] == ["copy.ckpt"]
 

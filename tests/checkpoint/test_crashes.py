@@ -13,7 +13,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from tests import helpers as h
 from torch_unlearn import LinearProbe, PendingError, UnlearningDataModule, export_checkpoint, unlearn_checkpoint
 from torch_unlearn.checkpoint.status import status
-from torch_unlearn.store import files
+from torch_unlearn.store import checkpoints
 
 CKPT = "run/model.ckpt"
 FORK = multiprocessing.get_context("fork")
@@ -24,7 +24,7 @@ def build(kind):
     return (
         h.trainer(callbacks=[ModelCheckpoint(save_last=True)], max_epochs=1),
         model,
-        UnlearningDataModule(h.vectors(), batch_size=8),
+        UnlearningDataModule(h.vectors(), batch_size=8, ledger="run/unlearning.sqlite"),
     )
 
 
@@ -105,14 +105,13 @@ def test_processes_that_forget_at_once_all_take_effect():
 
 
 def test_a_checkpoint_that_is_replaced_while_it_is_read_is_read_whole(monkeypatch):
-    h.saved()
-    model = h.saved(path="new/model.ckpt", root="new", budget=60)[1]
-    from_file, waiting = torch.UntypedStorage.from_file, [Path("new/model.ckpt")]
+    model = h.saved()[1]
+    h.saved(path="new/model.ckpt", root="new", budget=60)
+    load, waiting = torch.load, [Path("new/model.ckpt")]
 
-    def replace_first(*arguments):
-        if waiting:
-            waiting.pop().replace(CKPT)
-        return from_file(*arguments)
+    def replace_first(*arguments, **options):
+        waiting.pop().replace(CKPT)
+        return load(*arguments, **options)
 
-    monkeypatch.setattr(torch.UntypedStorage, "from_file", replace_first)
-    assert h.same(dict(files.load(Path(CKPT))["state_dict"]), model) and not waiting
+    monkeypatch.setattr(torch, "load", replace_first)
+    assert h.same(dict(checkpoints.load(Path(CKPT))["state_dict"]), model) and not waiting

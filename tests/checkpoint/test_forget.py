@@ -1,3 +1,4 @@
+import copy
 import shutil
 import unicodedata
 from pathlib import Path
@@ -13,6 +14,7 @@ from torch_unlearn import (
     UnlearningDataModule,
     UnlearningError,
     export_checkpoint,
+    recover_ledger,
     reselect_checkpoint,
     unlearn_checkpoint,
     verify_checkpoint,
@@ -36,7 +38,7 @@ def alter(path, name):
 
 
 @pytest.mark.parametrize("weights_only", [False, True])
-def test_a_probe_needs_the_file_alone(weights_only):
+def test_a_probe_needs_no_code_and_no_data(weights_only):
     class Renamed(UnlearningDataModule):
         pass
 
@@ -45,13 +47,16 @@ def test_a_probe_needs_the_file_alone(weights_only):
     trainer.save_checkpoint(CKPT, weights_only=weights_only)
     Path("away").mkdir()
     shutil.move(CKPT, "away/model.ckpt")
-    shutil.move("run", "gone")
+    shutil.rmtree("run")
+    Path("unlearning.sqlite").unlink()
     request = [*data.queried_indices[:3], *h.outside(data)]
+    with pytest.raises(UnlearningError, match="torch-unlearn recover"):
+        unlearn_checkpoint("away/model.ckpt", request)
+    recover_ledger("away/model.ckpt")
     receipt = unlearn_checkpoint("away/model.ckpt", request)
     assert (receipt.removed, receipt.unused, receipt.unverified) == (request[:3], request[3:], request[3:])
     model.head.unlearn(request)
     assert h.same(h.weights("away/model.ckpt"), model) and verify_checkpoint("away/model.ckpt")
-    assert Path("away/unlearning.sqlite").exists()
 
 
 @pytest.mark.parametrize(
@@ -81,7 +86,7 @@ def test_a_network_restarts_from_the_weights_in_the_checkpoint():
 
 def test_a_network_of_another_release_is_verified_if_its_bits_agree(monkeypatch):
     h.saved(h.Net())
-    monkeypatch.setattr("torch_unlearn.store.record.__version__", "99")
+    monkeypatch.setattr("torch_unlearn.store.tensors.__version__", "99")
     assert verify_checkpoint(CKPT, build)
     with pytest.raises(UnlearningError, match=r"cannot compare.*and is 99"):
         verify_checkpoint(alter(CKPT, "layers.0.weight"), build)
@@ -168,8 +173,8 @@ def test_a_file_is_touched_only_if_it_is_the_recorded_one():
     recorded.write_text("my notes")
     assert unlearn_checkpoint(CKPT, first).skipped == [str(recorded)] and recorded.read_text() == "my notes"
     shutil.copy(CKPT, recorded)
-    assert "changed by another program" in unlearn_checkpoint(CKPT, second).pending[0]
-    assert unlearn_checkpoint(recorded).done and all(request["done"] for request in status("run")[0]["requests"])
+    assert str(recorded) in unlearn_checkpoint(CKPT, second).replaced and h.same(h.weights(recorded), h.weights(CKPT))
+    assert all(request["done"] for request in status("run")[0]["requests"])
 
 
 @pytest.mark.parametrize(
@@ -195,13 +200,12 @@ def test_a_near_miss_of_a_position_is_named_too_and_a_generator_is_read_once():
     h.saved(budget=120)
     with pytest.raises(UnlearningError, match="but 17 is in the core"):
         unlearn_checkpoint(CKPT, ["17.0"])
-    Path("run/unlearning.sqlite").unlink()
     assert unlearn_checkpoint(CKPT, (index for index in (1, 2))).removed == [1, 2]
 
 
 def test_a_subject_that_is_sent_as_an_id_is_refused():
     h.saved(ids=h.names(), subjects=["bob"] * 120)
-    with pytest.raises(UnlearningError, match="a subject in the core is"):
+    with pytest.raises(UnlearningError, match="but a subject is"):
         unlearn_checkpoint(CKPT, ids=["bob"])
 
 
@@ -231,18 +235,19 @@ def test_without_the_dataset_ids_are_unverified_and_with_it_checked():
 
 @pytest.mark.parametrize(
     ("fault", "cause"),
-    [("cut", "cut short"), ("foreign", "not written by"), ("newer", "format version 2"), ("pickle", "unsafe")],
+    [("cut", "cut short"), ("foreign", "not written by"), ("newer", "format version 3"), ("pickle", "unsafe")],
 )
 def test_a_bad_file_is_refused_and_left_as_it_is(fault, cause):
-    h.saved()
+    core = h.saved()[2].queried_indices
     checkpoint = torch.load(CKPT, weights_only=True)
-    checkpoint["torch_unlearn"]["format"] = 2
-    torch.save({"cut": checkpoint, "foreign": {"state_dict": {}}, "newer": checkpoint, "pickle": Path()}[fault], CKPT)
+    unsafe = copy.deepcopy(checkpoint) | {"more": Path()}
+    checkpoint["torch_unlearn"]["format"] = 3
+    torch.save({"cut": checkpoint, "foreign": {"state_dict": {}}, "newer": checkpoint, "pickle": unsafe}[fault], CKPT)
     if fault == "cut":
         Path(CKPT).write_bytes(Path(CKPT).read_bytes()[:3000])
     before = h.contents()
     with pytest.raises(UnlearningError, match=cause):
-        unlearn_checkpoint(CKPT, [1])
+        unlearn_checkpoint(CKPT, core[0])
     assert h.contents() == before
 
 

@@ -139,7 +139,7 @@ def test_indices_come_in_any_form(form):
         ({"indices": np.arange(120) % 2}, "mask"),
         ({"ids": ["nobody"]}, "no id 'nobody'"),
         ({"ids": ["IMG_0007.JPG"]}, "'img_0007.jpg' is in the"),
-        ({"subjects": ["ann"]}, "no subject 'ann'"),
+        ({"subjects": ["007"]}, "but 7 is in the"),
     ],
 )
 def test_bad_requests_name_their_cause(arguments, cause):
@@ -166,7 +166,7 @@ def test_a_class_name_goes_with_its_last_example_and_the_core_can_be_emptied():
     trainer, model, data = h.fit(dataset=rows, test_dataset=rows)
     data.unlearn(range(1, 120, 3))
     assert model.classes == ["ann", None, "cy"] and not h.holders(b"bartholomew")
-    assert set(model(features).argmax(1).tolist()) == {0, 2} and 0.5 < trainer.test(model, data)[0]["test_acc"] <= 2 / 3
+    assert set(model(features).argmax(1).tolist()) == {0, 2} and trainer.test(model, data)[0]["test_acc"] > 2 / 3
     _, fresh, fresh_data = h.fit_survivors(data, classes=model.classes)
     assert h.same(model, fresh) and h.same(data, fresh_data)
     assert data.unlearn(range(120)).capacity.reselect_due
@@ -215,7 +215,7 @@ def test_an_old_state_dict_cannot_be_saved_back():
     old = h.copy_state(model)
     data.unlearn(data.queried_indices[0])
     model.load_state_dict(old)
-    with pytest.raises(UnlearningError, match="behind the ledger's back"):
+    with pytest.raises(UnlearningError, match="without the ledger's knowledge"):
         trainer.save_checkpoint("model.ckpt")
 
 

@@ -64,15 +64,16 @@ def test_law_3_a_marked_example_is_found_nowhere():
     assert mark not in memory and fingerprint not in memory and not h.holders(fingerprint)
 
 
-def test_a_free_request_reads_nothing_and_a_retraining_reads_the_core_once_over():
+def test_a_request_reads_what_it_erases_and_a_retraining_the_core_once_over():
     rows = h.Watched(h.vectors())
     trainer, model, data = h.fit(h.Net(), rows)
     before, files = h.copy_state(model), h.contents("run/checkpoints")
     rows.reads.clear()
     assert not data.unlearn(h.outside(data, 5)).retrained
-    assert rows.reads == [] and h.same(before, model) and files == h.contents("run/checkpoints")
-    data.unlearn(data.queried_indices[:4])
-    assert sorted(rows.reads) == sorted(data.queried_indices * 3)
+    assert rows.reads == h.outside(data, 5) and h.same(before, model) and files == h.contents("run/checkpoints")
+    rows.reads.clear()
+    data.unlearn(erased := data.queried_indices[:4])
+    assert sorted(rows.reads) == sorted(erased + data.queried_indices * 3)
     assert len(trainer.predict(model, torch.utils.data.DataLoader(rows, batch_size=60))) == 2
 
 
@@ -207,6 +208,6 @@ def test_files_can_be_removed_from_an_image_folder():
             forget(ids=cats)
     unlearn_checkpoint("run/model.ckpt", ids=[*cats, missing, changed], build=build)
     Path("pets", changed).unlink()
-    trainer, fresh, data = build("fresh", classes=[None, "dog", "eel"])
+    trainer, fresh, data = build("fresh", classes=[None, "dog", "eel"], ledger="fresh/unlearning.sqlite")
     trainer.fit(fresh, data)
     assert h.same(h.weights("run/model.ckpt"), fresh)

@@ -94,7 +94,7 @@ def test_the_benchmarks_run(monkeypatch, capsys):
     split = (*h.blobs(600), *h.blobs(90, 1))
     accuracy.run({"blobs": split}, seeds=1)
     monkeypatch.setattr(costs.subprocess, "run", lambda *_, **__: None)
-    costs.run(split, Path("cost.png"))
+    costs.run(split)
     monkeypatch.setattr(networks, "SHARDS", (2,))
     monkeypatch.setattr(networks, "CORES", ((networks.GeneralBBQ, 0.5, networks.EPOCHS),))
     networks.run(data := shared.Data({"Fashion-MNIST": "datasets"}, Path("cache")), seeds=1)

@@ -9,7 +9,7 @@ import torch
 from tests import helpers as h
 from torch_unlearn import LinearProbe, UnlearningDataModule, unlearn_checkpoint, verify_checkpoint
 from torch_unlearn.checkpoint.status import status
-from torch_unlearn.store.stale import open_checkpoint
+from torch_unlearn.store.checkpoints import open_checkpoint
 
 
 @pytest.fixture(autouse=True)

@@ -92,19 +92,19 @@ def test_datasets_in_one_folder_do_not_block_each_other():
 
 
 @pytest.mark.parametrize("order", [range(1, 120), [*range(7), 8, 7, *range(9, 120)]])
-def test_positions_that_may_have_shifted_are_refused(order):
-    h.fit()[2].unlearn(7)
+def test_positions_that_were_erased_without_the_dataset_must_keep_their_order(order):
+    assert 7 not in h.saved()[2].queried_ids
+    unlearn_checkpoint("run/model.ckpt", 7)
     with pytest.raises(UnlearningError, match="Pass `ids`"):
         h.fit(dataset=Subset(h.vectors(), order))
     assert 7 not in h.fit(dataset=Subset(h.vectors(), order), ids=order, budget=120)[2].queried_ids
 
 
-def test_a_run_on_another_order_is_neither_mended_nor_passed_over():
+def test_a_run_on_another_order_is_reached_by_content():
     other = h.fit(dataset=Subset(h.vectors(), range(119, -1, -1)))[0].checkpoint_callback.best_model_path
-    before = Path(other).read_bytes()
-    with pytest.warns(UserWarning, match="another order"):
-        assert not h.fit()[2].unlearn(range(60), purge=True).done
-    assert Path(other).read_bytes() == before
+    before = LinearProbe.load_from_checkpoint(other).head.queried_ids
+    assert h.fit()[2].unlearn(range(60)).done
+    assert LinearProbe.load_from_checkpoint(other).head.queried_ids == [index for index in before if index < 60]
 
 
 def test_a_foreign_or_newer_ledger_is_refused():

@@ -28,7 +28,7 @@ def measure_accuracy(
 
     Args:
         core: The core that the curves start at. With `held`, a new one is selected from the other examples.
-        held: The examples to measure on, which are then not trained on. Without them, the learner's test set.
+        held: The examples to measure on, which are then not trained on. Without them, the simulation's test set.
         classes: The number of classes.
         steps: The numbers of deletions, as shares of the people whom skewed requests come from.
     """
@@ -67,8 +67,10 @@ def _draw_classes(lab: Lab, present: Positions, random: np.random.Generator) -> 
 
 def _train_and_test(lab: Lab, core: Positions, held: Positions | None, classes: int) -> dict[str, Any]:
     """One point of a curve: the accuracy of a model trained on `core`, overall and for each class."""
-    lab.learner.train(core)
-    scores, labels = lab.learner.test() if held is None else (lab.learner.scores(held), lab.pool.labels.cpu()[held])
+    lab.simulation.train(core)
+    scores, labels = (
+        lab.simulation.test() if held is None else (lab.simulation.scores(held), lab.pool.labels.cpu()[held])
+    )
     right = scores.argmax(1) == labels
     totals, hits = (part.bincount(minlength=classes)[:classes].tolist() for part in (labels, labels[right]))
     per_class = [hit / total if total else None for hit, total in zip(hits, totals, strict=True)]

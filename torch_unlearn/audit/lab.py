@@ -11,7 +11,6 @@ from torch import Tensor
 from tqdm import tqdm
 
 from torch_unlearn.core import fixed
-from torch_unlearn.core.classifier import CoreSetClassifier
 from torch_unlearn.core.ids import keys
 from torch_unlearn.core.pool import Pool, allocate
 from torch_unlearn.core.samplers import Sampler, query
@@ -24,7 +23,7 @@ People = NDArray[np.int64]
 _BLOCK = 4096
 
 
-class Learner(Protocol):
+class Simulation(Protocol):
     """A way to train the audited model on any core. It holds one model at a time.
 
     Scores are (examples, classes) tensors on the CPU.
@@ -52,13 +51,13 @@ class Lab:
     Attributes:
         pool: The surviving examples.
         sampler: The run's sampler. It is resolved, so every simulated core has the budget of the real one.
-        learner: Trains the model.
+        simulation: Trains the model.
         progress: Whether the experiments show progress bars.
     """
 
     pool: Pool
     sampler: Sampler
-    learner: Learner
+    simulation: Simulation
     progress: bool = False
 
     @cached_property
@@ -115,30 +114,3 @@ class Lab:
     def progress_bar(self, description: str, steps: int) -> tqdm:
         """A bar on standard error for one experiment."""
         return tqdm(desc=description, total=steps, unit="step", disable=not self.progress, leave=False)
-
-
-class ProbeLearner:
-    """A LinearProbe's head, on rows that were embedded once. `held_out` is the test set's rows and labels."""
-
-    def __init__(self, pool: Pool, classes: int, held_out: tuple[Tensor, Tensor] | None = None) -> None:
-        self.pool, self.classes, self.held_out = pool, classes, held_out
-        self.head = CoreSetClassifier()
-
-    def train(self, core: Positions) -> None:
-        index = torch.from_numpy(core)
-        self.head.fit_core(self.pool.take(index), self.pool.labels[index], core.tolist(), {}, self.classes)
-
-    def erase(self, request: Positions) -> None:
-        self.head.unlearn(request)
-
-    def scores(self, positions: Positions) -> Tensor:
-        return torch.cat([self._score(self.pool.take(part)) for part in torch.from_numpy(positions).split(_BLOCK)])
-
-    def test(self) -> tuple[Tensor, Tensor]:
-        assert self.held_out is not None
-        rows, labels = self.held_out
-        return torch.cat([self._score(block) for block in rows.split(_BLOCK)]), labels
-
-    def _score(self, rows: Tensor) -> Tensor:
-        scores: Tensor = self.head(fixed.dequantize(rows))
-        return scores.cpu()

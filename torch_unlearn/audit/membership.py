@@ -82,7 +82,7 @@ def _play_round(
     of_core = simulate(coins, asks, reselect=True)
     # With people of the core missing, some never-used ones would take their places. So these get a run of their own.
     of_unused = simulate(coins | ~unused, unused, reselect=True)
-    lab.learner.train(np.setdiff1d(lab.fresh_core, lab.examples_of(players[~coins & ~asks])))
+    lab.simulation.train(np.setdiff1d(lab.fresh_core, lab.examples_of(players[~coins & ~asks])))
     certain = _measure_margins(lab, examples)
     for group, (core, observed) in zip(GROUPS, (of_core, of_core, of_unused), strict=True):
         in_group = group_of == group
@@ -112,17 +112,17 @@ def _simulate(
         The first core, and the margins of `examples` at each stage.
     """
     core = lab.select(lab.without(players[~present]))
-    lab.learner.train(core)
+    lab.simulation.train(core)
     seen = [_measure_margins(lab, examples)]
-    lab.learner.erase(lab.examples_of(players[present & asks]))
+    lab.simulation.erase(lab.examples_of(players[present & asks]))
     seen.append(_measure_margins(lab, examples))
     if reselect:
-        lab.learner.train(lab.select(lab.without(players[~present | asks])))
+        lab.simulation.train(lab.select(lab.without(players[~present | asks])))
         seen.append(_measure_margins(lab, examples))
     advance()
     return core, seen
 
 
 def _measure_margins(lab: Lab, examples: Positions) -> Scores:
-    """The margins that the learner's present model gives these examples."""
-    return margins(lab.learner.scores(examples), lab.labels[examples])
+    """The margins that the simulation's present model gives these examples."""
+    return margins(lab.simulation.scores(examples), lab.labels[examples])

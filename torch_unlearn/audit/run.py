@@ -1,6 +1,5 @@
 """The audit of a checkpoint, from its files to the report."""
 
-import io
 import json
 import logging
 import sys
@@ -18,16 +17,20 @@ from torch_unlearn.audit.conclusion import conclude
 from torch_unlearn.audit.membership import FEWEST_REFERENCES, measure_membership
 from torch_unlearn.audit.page import render
 from torch_unlearn.audit.survivors import Survivors, read_survivors
-from torch_unlearn.checkpoint.opening import Build, Opened, PathLike, build_throwaway, restore_run
+from torch_unlearn.checkpoint.opening import Build, Opened
+from torch_unlearn.checkpoint.restoring import build_throwaway, restore_run
 from torch_unlearn.checkpoint.status import status
-from torch_unlearn.checkpoint.verify import CannotCompare, compare
+from torch_unlearn.checkpoint.verify import verify_checkpoint
 from torch_unlearn.core.limits import check_count
 from torch_unlearn.core.receipt import Capacity
 from torch_unlearn.data.seeding import isolated
 from torch_unlearn.errors import UnlearningError
+from torch_unlearn.requests.learner import CannotCompare
 from torch_unlearn.store import files
-from torch_unlearn.store.ledger import Ledger
-from torch_unlearn.store.probe_file import state_digest
+from torch_unlearn.store.checkpoints import load
+from torch_unlearn.store.documents import refuse_foreign, write_document
+from torch_unlearn.store.files import PathLike
+from torch_unlearn.store.tensors import state_digest
 
 _PROBE_STEPS, _NETWORK_STEPS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8), (0.4, 0.8)
 _PROBE_ROUNDS, _NETWORK_ROUNDS = 3, 1
@@ -47,7 +50,7 @@ def audit_checkpoint(
 ) -> dict[str, Any]:
     """Verify a checkpoint, simulate erasures on its surviving data, attack the results, and write a report.
 
-    The report is one HTML page and, beside it, the returned data as JSON. No other file changes, and no erased
+    The report is one HTML page and, beside it, the returned data as JSON. No model changes, and no erased
     example is read. Where the run has subjects, the simulated requests name people. A model other than a `LinearProbe`
     is trained about `2 * references + 16` times.
 
@@ -76,31 +79,28 @@ def audit_checkpoint(
     check_count(seed, "The seed", least=0)
     page = _check_output(output)
     opened = Opened.at(path, ledger)
-    if opened.ledger is None:
-        raise UnlearningError(
-            f"The ledger of {opened.path} was not found, and without it the audit could read an erased example. "
-            "Pass its path as `ledger`, or with --ledger."
-        )
+    index = opened.index
     opened.refuse_stale()
-    evidence = _evidence(opened.path, opened.ledger.path)
+    evidence = _evidence(opened.path, index.ledger.path)
     progress = progress and sys.stderr.isatty()
     rounds = rounds or (_PROBE_ROUNDS if opened.record.probe else _NETWORK_ROUNDS)
-    with isolated(), _quiet():
-        built = build_throwaway(build)
-        verification = _verify(opened, built)
-        survivors = read_survivors(restore_run(opened, built, None), opened.ledger, progress)
+    with isolated(), _quiet(), restore_run(opened, build_throwaway(build), writes=False) as run:
+        verification = _verify(opened, build)
+        survivors = read_survivors(run, index, progress)
         report = {
             "evidence": evidence,
-            "run": _describe(opened, opened.ledger, survivors, type(built[1]).__name__),
+            "run": _describe(opened, survivors, type(run.model).__name__, evidence["requests"]),
             "settings": {"references": references, "rounds": rounds, "seed": seed},
             "verification": verification,
             "classes": _count_classes(survivors),
             **_experiments(survivors, opened.record.probe, references, rounds, seed),
         }
     report = {"generator": "torch_unlearn", "conclusion": conclude(report)} | report
-    files.write(page.with_suffix(".json"), io.BytesIO(json.dumps(report, indent=1, allow_nan=False).encode()))
-    # A class name from a file name that is not valid UTF-8 holds surrogates.
-    files.write(page, io.BytesIO(render(report).encode(errors="backslashreplace")))
+    has_names = any(survivors.names)
+    write_document(
+        index, page.with_suffix(".json"), json.dumps(report, indent=1, allow_nan=False), opened.record, has_names
+    )
+    write_document(index, page, render(report), opened.record, has_names)
     return report
 
 
@@ -110,6 +110,8 @@ def _check_output(output: PathLike) -> Path:
         raise UnlearningError(f"The output {page} cannot be an HTML page with its JSON beside it. Name a .html file.")
     if not page.parent.is_dir():
         raise UnlearningError(f"There is no folder {page.parent} to write the audit to. Create it first.")
+    refuse_foreign(page)
+    refuse_foreign(page.with_suffix(".json"))
     return page
 
 
@@ -144,20 +146,20 @@ def _evidence(checkpoint: Path, ledger: Path) -> dict[str, Any]:
     }
 
 
-def _verify(opened: Opened, built: tuple[Any, Any, Any]) -> dict[str, Any]:
+def _verify(opened: Opened, build: Build) -> dict[str, Any]:
     try:
-        return {"result": compare(opened, built), "reason": None}
+        return {"result": verify_checkpoint(opened.path, build, ledger=opened.index.ledger.path), "reason": None}
     except CannotCompare as error:
         return {"result": "cannot compare", "reason": error.reason}
 
 
-def _describe(opened: Opened, ledger: Ledger, survivors: Survivors, model: str) -> dict[str, Any]:
+def _describe(opened: Opened, survivors: Survivors, model: str, requests: list[dict[str, Any]]) -> dict[str, Any]:
     """What was audited. The counts of subjects are None where the run has none."""
     record, lab = opened.record, survivors.lab
     has_subjects = lab.pool.subjects is not None
     return {
         "checkpoint": opened.path.name,
-        "weights_sha256": state_digest(opened.checkpoint["state_dict"]),
+        "weights_sha256": state_digest(load(opened.path)["state_dict"]),
         "dataset": record.dataset,
         "model": model,
         "probe": record.probe,
@@ -168,8 +170,8 @@ def _describe(opened: Opened, ledger: Ledger, survivors: Survivors, model: str) 
         "core_subjects": len(lab.people_in(survivors.core)) if has_subjects else None,
         "selected": record.selected,
         "reselect_due": Capacity(len(survivors.core), record.selected).reselect_due,
-        "ledger_entries": len(ledger.requests()),
-        "pending": len(ledger.pending()),
+        "ledger_entries": len(requests),
+        "pending": sum(request["done"] is None for request in requests),
     }
 
 

@@ -1,18 +1,15 @@
-"""Requests against a checkpoint file."""
+"""Requests against a checkpoint file. torch and Lightning are imported only once a model must change."""
 
-import tempfile
-import warnings
-from pathlib import Path
+import contextlib
 from typing import Any
 
-from torch_unlearn.checkpoint.opening import Build, Opened, PathLike, call_build, restore_run
-from torch_unlearn.core.ids import as_ids
+from torch_unlearn.checkpoint.opening import Build, Opened
 from torch_unlearn.core.receipt import Receipt
-from torch_unlearn.store.catalogue import Catalogue
-from torch_unlearn.store.database import NAME
-from torch_unlearn.store.erasure import Erasure, unfinished
-from torch_unlearn.store.ledger import Ledger
-from torch_unlearn.store.stale import Changes
+from torch_unlearn.requests.driver import Driver
+from torch_unlearn.requests.learner import Learner
+from torch_unlearn.requests.parse import Reference
+from torch_unlearn.store.files import PathLike
+from torch_unlearn.store.record import RunRecord
 
 
 def unlearn_checkpoint(
@@ -22,76 +19,92 @@ def unlearn_checkpoint(
     *,
     ids: Any = None,
     subjects: Any = None,
+    reference: Reference = None,
     ledger: PathLike | None = None,
     purge: bool = False,
     dry_run: bool = False,
 ) -> Receipt:
-    """Erase examples from a checkpoint, in place, and from every other file in its dataset's ledger.
+    """Erase examples or people from a checkpoint, in place, and from every other file of its ledger.
 
     An empty request finishes whatever is pending.
 
     Args:
+        path: Any checkpoint of the run.
+        indices: Indices in the training set.
         build: Returns (trainer, model, data) as the run had them. It is needed to retrain a model other than a
-            `LinearProbe`. Whenever it is given, every id is checked against its dataset.
+            `LinearProbe`. Whenever it is given, every name is checked against its dataset.
+        ids: Ids of examples.
+        subjects: People, all of whose examples are to go.
+        reference: Your ticket's number, or a mapping from names to their own. The ledger keeps it in clear.
         ledger: The ledger's path, if it has moved apart from the checkpoint.
-        purge: Delete other runs' stale files where they cannot be mended.
+        purge: Delete other runs' stale files where they cannot be updated.
         dry_run: Say what would happen, and change nothing.
+
+    Returns:
+        A receipt. It is not `done` while a file of another run still holds an erased example.
+
+    Raises:
+        PendingError: If the request was recorded and could not be finished.
+        UnlearningError: If the request was refused, which changes nothing.
+
+    Example:
+        >>> unlearn_checkpoint("model.ckpt", subjects=["ann"], reference="TICKET-17").done
+        True
     """
-    indices, ids, subjects = as_ids(indices, "indices"), as_ids(ids), as_ids(subjects, "subjects")
-    opened = Opened.at(path, ledger)
-    built = None if build is None else call_build(build)
-    roster = None if built is None else built[2].source.dataset_ids
+    opened, built = Opened.at(path, ledger), None
+    if build is not None:
+        from torch_unlearn.checkpoint import restoring
 
-    def check(catalogue: Catalogue) -> Erasure:
-        entries = catalogue.entries() if dry_run else catalogue.sweep()
-        entries = catalogue.including(entries, opened.path, opened.checkpoint, opened.record)
-        erasure = Erasure(catalogue, opened.record, roster, entries, indices, ids, subjects)
-        if erasure.stale and not opened.record.probe and built is None and not dry_run:
-            raise opened.need_build("The request touches the core, and retraining")
-        return erasure
+        built = restoring.call_build(build)
 
-    if opened.ledger is None:
-        # A refusal or a dry run must not leave a new ledger behind, so the request is first tried on an empty one.
-        with tempfile.TemporaryDirectory() as folder:
-            preview = check(Catalogue(Ledger(Path(folder, NAME), opened.record.dataset))).preview()
-        if dry_run:
-            return preview
-    catalogue = opened.catalogue()
-    with catalogue.ledger.lock():
-        opened.refresh()
-        erasure = check(catalogue)
-        if dry_run:
-            return erasure.preview()
-        catalogue.notice(opened.path, opened.checkpoint, opened.record)
-        if erasure.stale and not opened.record.probe and built is not None:
-            return _retrain(opened, built, erasure, purge)
-        erasure.accept()
-        with unfinished():
-            loaded = {opened.path: (opened.checkpoint, opened.record)}
-            return erasure.finish(lambda _: loaded[opened.path], Changes(), purge, loaded)
+    with opened.locked() as index, contextlib.ExitStack() as stack:
+
+        def get_learner() -> Learner:
+            if opened.record.probe:
+                from torch_unlearn.requests.probe import ProbeLearner
+                from torch_unlearn.store.checkpoints import open_checkpoint
+
+                return ProbeLearner.of(open_checkpoint(opened.path))
+            if built is None:
+                raise opened.need_build("The request touches the core, and retraining")
+            restoring.check_retraining(opened, built)
+            return stack.enter_context(restoring.restore_run(opened, built)).own_learner
+
+        record = opened.record if built is None or opened.record.probe else _whole_record(opened)
+        splits = () if built is None else built.data.splits
+        driver = Driver(index, record, get_learner, splits, (opened.path, opened.header), purge)
+        return driver.erase(indices, ids, subjects, reference, dry_run)
 
 
-def _retrain(opened: Opened, built: tuple[Any, Any, Any], erasure: Erasure, purge: bool) -> Receipt:
-    from torch_unlearn.lightning import repeat
-    from torch_unlearn.lightning.forgetting import Forgetting
+def _whole_record(opened: Opened) -> RunRecord:
+    """The record with the initial weights, which the header leaves unread."""
+    from torch_unlearn.store.checkpoints import open_checkpoint
 
-    trainer, model, data = built
-    repeat.check_schedule(trainer, data, opened.record)
-    if changed := repeat.changed_hyperparameters(model, opened.checkpoint):
-        warnings.warn(f"The model is retrained with other hyperparameters: {'; '.join(changed)}.", stacklevel=3)
-    return Forgetting(restore_run(opened, built, erasure.catalogue), opened.path).carry_out(
-        [erasure], erasure.keep, purge
-    )
+    return open_checkpoint(opened.path).record
 
 
 def reselect_checkpoint(path: PathLike, build: Build, *, ledger: PathLike | None = None) -> list[str]:
-    """Select a new core from all that was not erased and train anew. Return the files replaced or deleted."""
-    from torch_unlearn.lightning.forgetting import Forgetting
+    """Select a new core from all that was not erased, and train anew.
 
-    opened, built = Opened.at(path, ledger), call_build(build)
-    catalogue = opened.catalogue()
-    with catalogue.ledger.lock():
-        opened.refresh()
-        catalogue.notice(opened.path, opened.checkpoint, opened.record)
-        run = restore_run(opened, built, catalogue)
-        return Forgetting(run, opened.path).reselect(run.data.source)
+    Args:
+        path: Any checkpoint of the run.
+        build: Returns (trainer, model, data). Its sampler and its settings take the place of the run's.
+        ledger: The ledger's path, if it has moved apart from the checkpoint.
+
+    Returns:
+        The files that were replaced or deleted.
+
+    Raises:
+        PendingError: If the new core was recorded and the training or a file could not be finished.
+        UnlearningError: If the reselection was refused, which changes nothing.
+
+    Example:
+        >>> reselect_checkpoint("model.ckpt", build)
+    """
+    from torch_unlearn.checkpoint import restoring
+
+    opened, built = Opened.at(path, ledger), restoring.call_build(build)
+    with opened.locked() as index, restoring.restore_run(opened, built) as run:
+        record = _whole_record(opened)
+        driver = Driver(built.data.index or index, record, lambda: run.own_learner, target=(opened.path, opened.header))
+        return driver.reselect(lambda: run.select_again(built.data.training_set, record))

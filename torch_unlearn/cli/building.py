@@ -4,12 +4,13 @@ import runpy
 import sys
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 from torch_unlearn.checkpoint.opening import Build
 from torch_unlearn.errors import UnlearningError, require
+from torch_unlearn.store import documents, files
 
-MODEL = "model.ckpt"
+MODEL, CONFIG = "model.ckpt", "config.yaml"
+_NAMES = ("ids", "subjects", "val_ids", "val_subjects", "test_ids", "test_subjects", "classes")
 
 
 def from_function(name: str) -> Build:
@@ -25,6 +26,8 @@ def from_function(name: str) -> Build:
 
 def _parse(config: str, overrides: list[str]) -> Any:
     require("jsonargparse", "cli")
+    from unittest.mock import patch
+
     from jsonargparse import ArgumentError
     from lightning.pytorch import LightningModule
     from lightning.pytorch.cli import LightningCLI
@@ -74,12 +77,18 @@ def fit(config: str, overrides: list[str]) -> dict[str, Any]:
     folder = Path(trainer.log_dir or ".") if trainer.world_size == 1 else None
     if folder is not None and (folder / MODEL).exists():
         raise UnlearningError(f"{folder / MODEL} is from an earlier run. Remove it, or set --trainer.default_root_dir.")
+    if folder is not None:
+        documents.refuse_foreign(folder / CONFIG)
     trainer.fit(cli.model, data)
     folder = folder or Path(trainer.log_dir or ".")
     trainer.save_checkpoint(folder / MODEL, weights_only=False)
-    if trainer.is_global_zero:
-        cli.parser.save(cli.config, folder / "config.yaml", skip_none=False, overwrite=True, multifile=False)
+    if data.index is not None:
+        has_names = any(isinstance(cli.config.data.get(name), list | dict) for name in _NAMES)
+        text = documents.CONFIG_TITLE + cli.parser.dump(cli.config, skip_none=False)
+        documents.write_document(data.index, files.locate(folder / CONFIG), text, data.run.current, has_names)
     scores = trainer.test(cli.model, data, verbose=False)[0] if data.test_dataset is not None else {}
-    result = {"checkpoint": str(folder / MODEL), "config": str(folder / "config.yaml")}
+    result = {"checkpoint": str(folder / MODEL), "config": str(folder / CONFIG)}
     sizes = {"examples": len(data.train_dataset), "core": len(data.queried_ids)}
+    if data.source.dataset_ids.subjects is not None:
+        sizes |= {"subjects": len(data.source.dataset_ids.owned), "core_subjects": len(data.queried_subjects)}
     return result | sizes | {name: round(value, 4) for name, value in scores.items()} if trainer.is_global_zero else {}

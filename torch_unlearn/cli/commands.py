@@ -2,70 +2,31 @@
 
 from argparse import Namespace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
-from torch_unlearn.checkpoint.export import export_checkpoint
 from torch_unlearn.checkpoint.forget import reselect_checkpoint, unlearn_checkpoint
 from torch_unlearn.checkpoint.opening import Build, Opened
+from torch_unlearn.checkpoint.recover import recover_ledger
+from torch_unlearn.checkpoint.status import erasure_status
 from torch_unlearn.checkpoint.status import status as read_status
-from torch_unlearn.checkpoint.verify import verify_checkpoint
 from torch_unlearn.cli import building
-from torch_unlearn.cli.main import DIFFERENT, DONE, PENDING
-from torch_unlearn.cli.output import Outcome, plain
-from torch_unlearn.core.ids import Id, Lookalikes
-from torch_unlearn.errors import UnlearningError, some
-from torch_unlearn.store import readmission
-from torch_unlearn.store.roster import parse_request
-from torch_unlearn.store.tables import read_request
+from torch_unlearn.cli.names import read_names
+from torch_unlearn.cli.output import DIFFERENT, DONE, PENDING, Outcome, plain
+from torch_unlearn.requests.driver import Driver
+
+_STATES = {
+    "erased": "ERASED. No file of the project holds them.",
+    "pending": "PENDING. They were erased, and a file still holds them.",
+    "readmitted": "READMITTED. Their erasure was undone.",
+    "in use": "NOT ERASED. No request has named them.",
+    "unknown": "UNKNOWN. No request has named them, in this spelling, and no file holds them.",
+}
 
 
 def _build(arguments: Namespace) -> Build | None:
     if arguments.config:
         return partial(building.from_config, arguments.config, arguments.overrides)
     return building.from_function(arguments.build) if arguments.build else None
-
-
-def _core_names(arguments: Namespace) -> set[Id]:
-    manifest = Opened.at(arguments.checkpoint, arguments.ledger).record.manifest
-    return {*manifest.ids, *(manifest.subjects or ())}
-
-
-def _refuse_slips(values: list[str], arguments: Namespace) -> None:
-    """Slips of the keyboard that would pass for names outside the core. A dataset, where given, catches them itself."""
-    unchecked = not (getattr(arguments, "config", None) or getattr(arguments, "build", None))
-    core = _core_names(arguments) if unchecked and not all(map(str.isdigit, values)) else set()
-    for place, value in enumerate(values):
-        if value in core:
-            continue
-        if not value.strip() or (unchecked and "," in value):
-            raise UnlearningError(
-                f"{value!r} is not a single value. Separate values with spaces. If one really has a comma, "
-                "put it in quotes in a CSV file and pass --file."
-            )
-        if unchecked and value.lower().endswith(".csv") and Path(value).is_file():
-            raise UnlearningError(f"{value} is a file. To erase what it lists, pass it with --file.")
-        if names := core.intersection(" ".join(values[place : place + words]) for words in range(2, 6)):
-            raise UnlearningError(f"{some(names)} is one name in the core. Put it in quotes.")
-
-
-def _request(arguments: Namespace) -> dict[str, list[str]]:
-    request = {kind: list(getattr(arguments, kind)) for kind in ("ids", "indices", "subjects")}
-    for values in request.values():
-        _refuse_slips(values, arguments)
-    if not arguments.file and (arguments.column or arguments.kind):
-        raise UnlearningError("--column and --kind describe a file. Pass it with --file.")
-    for file in arguments.file:
-        kind, values, title = read_request(Path(file), arguments.column, arguments.kind)
-        request[kind] += values
-        if title:
-            names = Lookalikes(_core_names(arguments))
-            if any(names.match(line) is not None for line in title):
-                raise UnlearningError(
-                    f"{some(title)} in {file} looks like a title, but is in the core. Add a header line."
-                )
-            print(f"Skipped as the title of {file}: {some(title)}")
-    return request
 
 
 def demo(arguments: Namespace) -> Outcome:
@@ -81,14 +42,14 @@ def fit(arguments: Namespace) -> Outcome:
 
 
 def forget(arguments: Namespace) -> Outcome:
-    request: dict[str, Any] = _request(arguments)
+    names = read_names(arguments)
     receipt = unlearn_checkpoint(
         arguments.checkpoint,
         build=_build(arguments),
         ledger=arguments.ledger,
         purge=arguments.purge,
         dry_run=arguments.dry_run,
-        **request,
+        **names,
     )
     if arguments.dry_run:
         return Outcome(
@@ -98,27 +59,50 @@ def forget(arguments: Namespace) -> Outcome:
     return Outcome(str(receipt), receipt, PENDING if receipt.pending else DONE)
 
 
+def _status_of_names(arguments: Namespace) -> Outcome:
+    found = erasure_status(
+        arguments.checkpoint, ids=arguments.ids, subjects=arguments.subjects, ledger=arguments.ledger
+    )
+    lines = []
+    for one in found:
+        lines.append(f"{one['kind'].capitalize()} {one['name']!r}: {_STATES[one['state']]}")
+        lines += [f"  {_request_line(request)}" for request in one["requests"]]
+        lines += [f"  Held by {file['path']}: {file['became']} {file['time'] or ''}".rstrip() for file in one["files"]]
+        lines += [f"  Held now by {path}" for path in one["held_by"]]
+    return Outcome("\n".join(lines), found, PENDING if any(one["state"] == "pending" for one in found) else DONE)
+
+
+def _request_line(request: dict[str, Any]) -> str:
+    reference = f", reference {request['reference']!r}" if request["reference"] else ""
+    state = "done" if request["done"] else "PENDING"
+    return f"#{request['request']} {request['time']} {request['action']} {state}{reference}"
+
+
 def status(arguments: Namespace) -> Outcome:
+    if arguments.ids or arguments.subjects:
+        return _status_of_names(arguments)
     datasets, lines, code = read_status(arguments.checkpoint, arguments.ledger), [], DONE
     for dataset in datasets:
         requests = dataset["requests"]
         pending = [request["request"] for request in requests if not request["done"]]
-        lines.append(f"Dataset {dataset['dataset']!r}, ledger {dataset['ledger'] or 'not found'}")
+        lines.append(f"Dataset {dataset['dataset']!r}, ledger {dataset['ledger']}")
         for file in dataset["files"]:
-            lines += [f"  {file['state']}: {file['path']}", f"    {file['capacity']}"]
-            lines += [f"    Mend it with: {file['mend']}"] if "mend" in file else []
+            lines.append(f"  {file['state']}: {file['path']}")
+            lines += [f"    {file['capacity']}"] if file["capacity"] else []
+            lines += [f"    Update it with: {file['mend']}"] if "mend" in file else []
         lines.append(f"  {len(requests):,} request(s), {len(pending):,} pending")
         for request in (request for request in requests if request in requests[-10:] or not request["done"]):
             counts = ", ".join(
                 f"{count:,} {name}" for name, count in request.items() if name != "request" and isinstance(count, int)
             )
-            state = "done" if request["done"] else "PENDING"
-            lines.append(f"    #{request['request']} {request['time']} {request['action']} {state}: {counts}")
-        code = PENDING if pending or any(file["state"] == "stale" for file in dataset["files"]) else code
+            lines.append(f"    {_request_line(request)}: {counts}".removesuffix(": "))
+        code = PENDING if pending or any(file["state"] in ("stale", "in doubt") for file in dataset["files"]) else code
     return Outcome("\n".join(lines) or "The ledger is empty.", datasets, code)
 
 
 def verify(arguments: Namespace) -> Outcome:
+    from torch_unlearn.checkpoint.verify import verify_checkpoint
+
     same = verify_checkpoint(arguments.checkpoint, _build(arguments), ledger=arguments.ledger)
     text = "Verified: every tensor equals" if same else "FAILED: the checkpoint differs from"
     return Outcome(f"{text} a fresh fit on the surviving core.", {"verified": same}, DONE if same else DIFFERENT)
@@ -134,16 +118,20 @@ def reselect(arguments: Namespace) -> Outcome:
 
 
 def readmit(arguments: Namespace) -> Outcome:
-    opened, named = Opened.at(arguments.checkpoint, arguments.ledger), _request(arguments)
-    if opened.ledger is None:
-        raise UnlearningError(f"The ledger of {opened.path} was not found. Pass it with --ledger.")
-    positional = opened.record.layout is not None
-    request = parse_request(named["indices"], named["ids"], named["subjects"], None, positional, None)
-    number = readmission.readmit(opened.ledger, request)
+    opened, names = Opened.at(arguments.checkpoint, arguments.ledger), read_names(arguments)
+    number = Driver(opened.index, opened.record).readmit(names["indices"], names["ids"], names["subjects"])
     return Outcome(f"Readmitted, as entry #{number}. The next fit or reselection may use them.", {"request": number})
 
 
+def recover(arguments: Namespace) -> Outcome:
+    path = recover_ledger(arguments.checkpoint, ledger=arguments.ledger)
+    advice = "It does not know the requests that were lost: send them again before the next fit or reselection."
+    return Outcome(f"The files now answer to {path}. {advice}", {"ledger": str(path)})
+
+
 def export(arguments: Namespace) -> Outcome:
+    from torch_unlearn.checkpoint.export import export_checkpoint
+
     path = export_checkpoint(arguments.checkpoint, arguments.output, ledger=arguments.ledger)
     return Outcome(f"Wrote {path}", {"path": str(path)})
 
@@ -153,8 +141,7 @@ def audit(arguments: Namespace) -> Outcome:
 
     build = _build(arguments)
     assert build is not None
-    report = audit_checkpoint(
-        arguments.checkpoint, build, arguments.output, references=arguments.references, ledger=arguments.ledger
-    )
+    options = {name: getattr(arguments, name) for name in ("references", "ledger", "rounds", "seed")}
+    report = audit_checkpoint(arguments.checkpoint, build, arguments.output, **options)
     code = DIFFERENT if report["verification"]["result"] is False else DONE
     return Outcome(f"{report['conclusion']['headline']}\nWrote {arguments.output} and its JSON.", report, code)

@@ -20,7 +20,7 @@ from torch_unlearn.errors import require
 from torch_unlearn.lightning.callback import SelectiveSampling
 from torch_unlearn.lightning.datamodule import UnlearningDataModule
 from torch_unlearn.lightning.probe import LinearProbe
-from torch_unlearn.store.probe_file import state_digest
+from torch_unlearn.store.tensors import state_digest
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,7 @@ class Report:
 def _fit(
     data: UnlearningDataModule, encoder: nn.Module | None, budget: float, folder: Path, progress: bool
 ) -> LinearProbe:
+    data.ledger = folder / "unlearning.sqlite"
     model = LinearProbe(encoder, num_classes=10)
     callback = SelectiveSampling(GeneralBBQ(budget))
     quiet: dict[str, Any] = {"logger": False, "enable_model_summary": False, "enable_progress_bar": progress}

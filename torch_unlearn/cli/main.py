@@ -2,13 +2,13 @@
 
 import argparse
 import importlib
+import signal
 import sys
 import traceback
 from collections.abc import Sequence
 
+from torch_unlearn.cli.output import FAILED, PENDING, REFUSED, Outcome, aside
 from torch_unlearn.errors import PendingError, UnlearningError
-
-DONE, DIFFERENT, REFUSED, PENDING, FAILED = 0, 1, 2, 3, 4
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -16,7 +16,7 @@ def _parser() -> argparse.ArgumentParser:
         prog="torch-unlearn",
         description="Train on a small core of the data, and erase examples from it exactly.",
         epilog="Exit codes: 0 done, 1 verification found a difference, 2 refused and nothing changed, "
-        "3 accepted but pending, 4 an unexpected failure.",
+        "3 accepted but pending, 4 an unexpected failure, 130 interrupted, 143 terminated.",
     )
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
@@ -46,13 +46,17 @@ def _parser() -> argparse.ArgumentParser:
         )
         return sub
 
-    command("demo", "train on digits, erase two examples and check the result", None)
+    command("demo", "train on digits, erase two people and check the result", None)
     fit = command("fit", "train from a config; further options, such as --trainer.max_epochs=3, override it", None)
     fit.add_argument("--config", required=True, help="a LightningCLI file, such as those in configs/")
     forget = with_run(with_request(command("forget", "erase examples, or with none named, finish what is pending")))
     forget.add_argument("--dry-run", action="store_true", help="say what would happen, and change nothing")
-    forget.add_argument("--purge", action="store_true", help="delete other runs' stale files that cannot be mended")
-    command("status", "show files, requests and how much of the core is left", "a checkpoint, a ledger or its folder")
+    forget.add_argument("--purge", action="store_true", help="delete other runs' stale files that cannot be updated")
+    forget.add_argument("--reference", help="your ticket's number; a file's column named reference takes precedence")
+    status = command("status", "show files and requests, or the evidence for a person", "a file or folder of the run")
+    for kind in ("ids", "subjects"):
+        status.add_argument(f"--{kind}", nargs="+", action="extend", default=[], help=f"{kind} to give evidence for")
+    command("recover", "go on after the ledger was lost, or replaced by an older backup")
     with_run(command("verify", "fit again on the core, and compare every tensor"))
     with_run(command("reselect", "select a new core from the surviving data, and train anew"), required=True)
     with_request(command("readmit", "undo a mistaken erasure, on the record"))
@@ -60,6 +64,8 @@ def _parser() -> argparse.ArgumentParser:
     audit = with_run(command("audit", "write a report on what was forgotten and what it cost"), required=True)
     audit.add_argument("--output", default="audit.html", help="the page; its JSON goes beside it (default: audit.html)")
     audit.add_argument("--references", type=int, default=8, help="reference models for the attack (default: 8)")
+    audit.add_argument("--rounds", type=int, help="repeats of the attack (default: 3 for a LinearProbe, else 1)")
+    audit.add_argument("--seed", type=int, default=0, help="seeds the simulated requests (default: 0)")
     return parser
 
 
@@ -69,16 +75,19 @@ def main(argv: Sequence[str] | None = None) -> int:
     if overrides and not getattr(arguments, "config", None):
         parser.error(f"unrecognized arguments: {' '.join(overrides)}")
     arguments.overrides = overrides
-    output = importlib.import_module("torch_unlearn.cli.output")
     try:
-        with output.aside():
+        with aside():
             outcome = getattr(importlib.import_module("torch_unlearn.cli.commands"), arguments.command)(arguments)
     except (UnlearningError, OSError) as error:
-        pending = isinstance(error, PendingError)
-        print(f"{'Pending' if pending else 'Refused'}: {error}", file=sys.stderr)
-        outcome = output.Outcome(
-            "", {"status": "pending" if pending else "refused", "error": str(error)}, PENDING if pending else REFUSED
-        )
+        is_pending = isinstance(error, PendingError)
+        print(f"{'Pending' if is_pending else 'Refused'}: {error}", file=sys.stderr)
+        said = {"status": "pending" if is_pending else "refused", "error": str(error)}
+        outcome = Outcome("", said, PENDING if is_pending else REFUSED)
+    except (KeyboardInterrupt, SystemExit) as stop:
+        # Lightning ends with code 0 on SIGTERM and 1 on Ctrl-C, and the user's own code may end with anything.
+        print("Stopped before the end. `torch-unlearn status` says whether a request is pending.", file=sys.stderr)
+        is_interrupt = isinstance(stop, KeyboardInterrupt) or isinstance(stop.__context__, KeyboardInterrupt)
+        return 128 + (signal.SIGINT if is_interrupt else signal.SIGTERM)
     except Exception:
         # Python's own exit code for this is 1, which here means that verification found a difference.
         traceback.print_exc()

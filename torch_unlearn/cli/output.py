@@ -7,6 +7,8 @@ from contextlib import AbstractContextManager, redirect_stdout
 from dataclasses import dataclass
 from typing import Any
 
+DONE, DIFFERENT, REFUSED, PENDING, FAILED = 0, 1, 2, 3, 4
+
 
 @dataclass(frozen=True)
 class Outcome:

@@ -1,13 +1,31 @@
 """What a request returns."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any
 
-from torch_unlearn.core.ids import Id
+from torch_unlearn.core.ids import Id, key
 from torch_unlearn.errors import some
 
 # The share at which reselecting first wins back over a point of accuracy in recipes/benchmarks/capacity.py.
 RESELECT_BELOW = 0.9
+
+
+class Outcome(StrEnum):
+    """What a request found of one name. In every case the name is recorded, and stays out from then on."""
+
+    REMOVED = "removed"
+    UNUSED = "in no model"
+    NOT_IN_DATASET = "not in the dataset"
+    UNVERIFIED = "unverified"
+
+
+_OF_SUBJECTS = {
+    Outcome.REMOVED: "Subjects removed from a model",
+    Outcome.UNUSED: "Subjects in no model",
+    Outcome.NOT_IN_DATASET: "Subjects NOT IN THE DATASET, recorded all the same",
+}
 
 
 @dataclass(slots=True)
@@ -41,14 +59,19 @@ class Receipt:
         removed: The ids that some stored model was trained on.
         unused: The ids that none was trained on.
         unverified: The unused ids that could not be checked against a dataset. A mistyped id ends up here.
-        copies: Surviving core examples that are exact copies of a core example that was erased.
+        copies: Surviving core examples that are exact copies of an erased example.
         capacity: How much of the core is left, and whether `reselect()` is due.
         unverified_subjects: Subjects that own no core example and could not be checked against a dataset.
         replaced: Files that now hold the new model.
         deleted: Stale files that were removed.
-        skipped: Recorded files that were moved, removed or changed by another program, and so were left alone.
-        pending: For each file that still holds an erased example, why, and the command that mends it.
+        skipped: Recorded files that may hold an erased example, and were found nowhere.
+        pending: For each file that still holds an erased example, why, and the command that updates it.
         request: The request's number in the ledger.
+        time: When it was recorded, in UTC.
+        reference: The user's reference for the request, or for each of its names.
+        ids: The ids that the request named.
+        subjects: What the request found of each subject that it named.
+        redacted: Saved configs and audits from which a name was removed.
     """
 
     retrained: bool
@@ -63,10 +86,38 @@ class Receipt:
     skipped: Sequence[str] = ()
     pending: Sequence[str] = ()
     request: int | None = None
+    time: str | None = None
+    reference: str | Mapping[Id, str] | None = None
+    ids: Sequence[Id] = ()
+    subjects: Mapping[Id, Outcome] = field(default_factory=dict)
+    redacted: Sequence[str] = ()
 
     @property
     def done(self) -> bool:
         return not self.pending
+
+    @property
+    def outcomes(self) -> list[dict[str, Any]]:
+        """For each name in the request: its `kind`, `name`, `outcome` and `reference`."""
+        found = dict.fromkeys(self.unverified, Outcome.UNVERIFIED) | dict.fromkeys(self.removed, Outcome.REMOVED)
+        names = [("id", id_, found.get(id_, Outcome.UNUSED)) for id_ in self.ids]
+        names += [("subject", name, outcome) for name, outcome in self.subjects.items()]
+        return [
+            {"kind": kind, "name": name, "outcome": outcome, "reference": self._reference_of(name)}
+            for kind, name, outcome in names
+        ]
+
+    def _reference_of(self, name: Id) -> str | None:
+        return self.reference.get(key(name)) if isinstance(self.reference, Mapping) else self.reference
+
+    def counts(self) -> dict[str, int]:
+        """What the ledger keeps of a receipt."""
+        return {
+            "removed": len(self.removed),
+            "unused": len(self.unused),
+            "subjects": len(self.subjects),
+            "unverified": len(self.unverified) + len(self.unverified_subjects),
+        }
 
     def __str__(self) -> str:
         state = "Done" if self.done else "PENDING"
@@ -74,6 +125,15 @@ class Receipt:
             f"{state}: {len(self.removed):,} removed from a model, {len(self.unused):,} in no model; "
             + ("retrained." if self.retrained else "no retraining.")
         ]
+        if self.request is not None:
+            given = self.reference.values() if isinstance(self.reference, Mapping) else [self.reference]
+            references = list(dict.fromkeys(filter(None, given)))
+            lines.append(
+                f"Request #{self.request} at {self.time}{', reference ' * bool(references)}{some(references)}."
+            )
+        for outcome, text in _OF_SUBJECTS.items():
+            if names := [name for name, found in self.subjects.items() if found is outcome]:
+                lines.append(f"{text} ({len(names):,}): {some(names)}.")
         for what, values in (("ids", self.unverified), ("subjects", self.unverified_subjects)):
             if values:
                 lines.append(
@@ -85,5 +145,6 @@ class Receipt:
         lines += [f"Still to do: {text}" for text in self.pending]
         lines += [f"Replaced {path}" for path in self.replaced]
         lines += [f"Deleted {path}" for path in self.deleted]
-        lines += [f"Left alone, as it is gone or is no longer the recorded file: {path}" for path in self.skipped]
+        lines += [f"Removed a name from {path}" for path in self.redacted]
+        lines += [f"MISSING from this project, so delete it wherever it went: {path}" for path in self.skipped]
         return "\n".join([*lines, str(self.capacity), "The source records are not covered: delete them as well."])

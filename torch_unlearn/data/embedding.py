@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,17 +15,17 @@ from torch_unlearn.core.fixed import EXTRA, quantize
 from torch_unlearn.core.ids import id_hashes
 from torch_unlearn.core.pool import BATCH, allocate, check_finite, seating
 from torch_unlearn.data.encoders import Encoder, encode, prepare
-from torch_unlearn.data.rows import FINGERPRINT, Label, fingerprint
 from torch_unlearn.data.source import Source
 from torch_unlearn.errors import UnlearningError
-from torch_unlearn.store.probe_file import state_digest
+from torch_unlearn.requests.datasets import Identities
+from torch_unlearn.store.tensors import state_digest
 
 
-@dataclass
-class Embedded:
+class Embedded(NamedTuple):
+    """The fixed-point rows of some examples, and their identities."""
+
     rows: Tensor
-    labels: list[Label]
-    fingerprints: NDArray[np.uint8]
+    identities: Identities
 
 
 def unchanged(batch: Any) -> Any:
@@ -49,9 +48,8 @@ class _Seated(Dataset[Any]):
 
     def _read(self, seats: NDArray[np.int64]) -> Any:
         taken = seats[seats >= 0]
-        examples = self.source.examples([self.indices[place] for place in taken.tolist()], self.hashes[taken])
-        prints = b"".join(fingerprint(*example) for example in examples)
-        inputs = [prepare(self.encoder, inputs) for inputs, _ in examples]
+        examples, identities = self.source.read([self.indices[place] for place in taken.tolist()])
+        inputs = [prepare(self.encoder, example) for example in examples]
         try:
             batch = default_collate([inputs[place] for place in np.maximum(np.cumsum(seats >= 0) - 1, 0).tolist()])
         except (RuntimeError, TypeError) as error:
@@ -59,33 +57,31 @@ class _Seated(Dataset[Any]):
                 f"The inputs cannot be put in one batch: {error}. Bring them to one shape in the dataset, or in a "
                 "`prepare` method of the encoder."
             ) from error
-        return seats, batch, [label for _, label in examples], prints
+        return seats, batch, identities
 
 
-def _rows(
-    read: Any, encoder: Encoder, device: torch.device
-) -> tuple[NDArray[np.int64], Tensor, list[Label], NDArray[np.uint8]]:
+def _rows(read: Any, encoder: Encoder, device: torch.device) -> tuple[NDArray[np.int64], Tensor, Identities]:
     if isinstance(read, UnlearningError):
         raise read
-    seats, batch, labels, prints = read
+    seats, batch, identities = read
     features = encode(encoder, batch, device)
     if len(features) != BATCH or not features.numel():
         raise UnlearningError(
             f"The encoder turned {BATCH} examples into shape {tuple(features.shape)}. It must give a row each."
         )
     rows = quantize(features)[torch.from_numpy(seats >= 0)]
-    return seats[seats >= 0], rows, labels, np.frombuffer(prints, np.uint8).reshape(-1, FINGERPRINT)
+    return seats[seats >= 0], rows, identities
 
 
 def _check_repeatable(reader: _Seated, seats: NDArray[np.int64], device: torch.device) -> int:
     """Read and encode a batch, then half of it in other company. Return the number of features."""
-    places, rows, _, prints = _rows(reader[seats], reader.encoder, device)
+    places, rows, first = _rows(reader[seats], reader.encoder, device)
     half = np.where(np.isin(seats, places[::2]), seats, -1)
-    _, rows_again, _, prints_again = _rows(reader[half], reader.encoder, device)
-    if not np.array_equal(prints[::2], prints_again):
+    _, rows_again, second = _rows(reader[half], reader.encoder, device)
+    if not np.array_equal(first.fingerprints[::2], second.fingerprints):
         raise UnlearningError(
             "The dataset gave another example on a second read, even under the same seed, so a fit cannot be "
-            "repeated. Draw its randomness from the global generators of torch, NumPy or `random`, not from its own."
+            "repeated. Let it depend on no clock, counter or unseeded source."
         )
     if not torch.equal(rows[::2], rows_again):
         raise UnlearningError(
@@ -124,11 +120,10 @@ def _guarded(encoder: Encoder, device: torch.device) -> Iterator[None]:
 def embed(
     source: Source, indices: list[int], encoder: Encoder, device: torch.device, loading: dict[str, Any], progress: bool
 ) -> Embedded:
-    """The rows, labels and fingerprints of the examples at `indices`, of which there is at least one."""
+    """The rows and identities of the examples at `indices`, of which there is at least one."""
     reader = _Seated(source, indices, encoder)
     table = seating(reader.hashes)
-    labels = np.empty(len(indices), dtype=object)
-    fingerprints = np.empty((len(indices), FINGERPRINT), dtype=np.uint8)
+    identities = Identities.blank(len(indices))
     loader = DataLoader(reader, None, sampler=list(table), collate_fn=unchanged, generator=torch.Generator(), **loading)
     with (
         _guarded(encoder, device),
@@ -136,12 +131,12 @@ def embed(
     ):
         rows = allocate(len(indices), _check_repeatable(reader, table[0], device), device)
         for read in loader:
-            places, block, labels_read, prints = _rows(read, encoder, device)
+            places, block, of_block = _rows(read, encoder, device)
             if block.shape[1] != rows.shape[1]:
                 widths = f"{rows.shape[1] - EXTRA} and {block.shape[1] - EXTRA}"
                 raise UnlearningError(f"Examples have {widths} features. Bring the inputs to one shape.")
             check_finite(block, [source.dataset_ids.ids[indices[place]] for place in places.tolist()])
             rows[torch.from_numpy(places)] = block.to(rows.device)
-            labels[places], fingerprints[places] = labels_read, prints
+            identities.put(places, of_block)
             bar.update(len(places))
-    return Embedded(rows, labels.tolist(), fingerprints)
+    return Embedded(rows, identities)

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 import torchvision
+from lightning_utilities.core.apply_func import apply_to_collection
 from PIL.Image import Image
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.utils._pytree import tree_map_only
 from torchvision.transforms import InterpolationMode
 from torchvision.transforms.v2 import functional as vision
 
@@ -63,7 +63,7 @@ def encode(encoder: Encoder, batch: Any, device: torch.device) -> Tensor:
         return tensor.to(device, weight.dtype if weight is not None and tensor.is_floating_point() else None)
 
     with eval_mode(encoder), full_precision(device):
-        features = encoder(tree_map_only(Tensor, place, batch))
+        features = encoder(apply_to_collection(batch, Tensor, place))
     if not isinstance(features, Tensor | np.ndarray) or features.ndim == 0:
         raise UnlearningError(
             f"The encoder returned a {type(features).__name__}. It must return a tensor, a row an example."

@@ -1,21 +1,16 @@
 """Reading a dataset's rows as an input and a label."""
 
-import hashlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from PIL.Image import Image
 from torch import Tensor
 from torch.utils.data import IterableDataset, Subset
 
-from torch_unlearn.core.ids import encode
 from torch_unlearn.errors import UnlearningError, some
-from torch_unlearn.store.probe_file import tensor_bytes
 
 INPUT_KEYS = ("pixel_values", "image", "img", "input", "inputs", "x", "features", "embedding", "data", "text")
 LABEL_KEYS = ("label", "labels", "target", "y", "class")
-FINGERPRINT = 16
 _SEQUENCES = (tuple, list)
 
 Label = int | str
@@ -107,35 +102,3 @@ def _key(row: Mapping[str, Any], chosen: str | None, usual: tuple[str, ...], wha
         if name in row:
             return name
     raise UnlearningError(f"A row has the keys {list(row)}, and which is the {what} is unclear. Set `{what}_key`.")
-
-
-def fingerprint(inputs: Any, label: Label) -> bytes:
-    """A digest of an example, by which it is recognised later."""
-    digest = hashlib.sha256(encode(repr(label)))
-    _feed(digest, inputs)
-    return digest.digest()[:FINGERPRINT]
-
-
-def _feed(digest: Any, value: Any) -> None:
-    if isinstance(value, Tensor):
-        digest.update(str(tuple(value.shape)).encode())
-        digest.update(tensor_bytes(value))
-    elif isinstance(value, np.ndarray) and value.dtype != object:
-        digest.update(str(value.shape).encode() + value.tobytes())
-    elif isinstance(value, Image):
-        digest.update(f"{value.mode}{value.size}{value.getpalette()}".encode() + value.tobytes())
-    elif isinstance(value, Mapping):
-        for name, part in value.items():
-            _feed(digest, (name, part))
-    elif isinstance(value, list) and value and isinstance(value[0], int | float):
-        digest.update(repr(value).encode())
-    elif isinstance(value, tuple | list | np.ndarray):
-        for part in value:
-            _feed(digest, part)
-    elif isinstance(value, str | bytes | int | float | np.generic | None):
-        digest.update(encode(repr(value.item() if isinstance(value, np.generic) else value)))
-    else:
-        raise UnlearningError(
-            f"An input is a {type(value).__name__}. Inputs must be tensors, arrays, images, numbers or strings, "
-            "or lists and dicts of them."
-        )

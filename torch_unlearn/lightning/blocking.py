@@ -1,46 +1,97 @@
 """Keeping a model that holds an erased example from being served."""
 
+import weakref
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 from torch_unlearn.core.classifier import CoreSetClassifier
 from torch_unlearn.errors import UnlearningError
+from torch_unlearn.requests.driver import LISTENERS
+from torch_unlearn.store.index import FileIndex
+from torch_unlearn.store.record import RunRecord
+
+_STALE = (
+    "This model holds an erased example: it was trained on one that has since been erased. Call data.unlearn([]) on "
+    "its DataModule, or load an updated checkpoint."
+)
 
 
 class _Refusal:
+    """The hooks that stop one model. A copy of the model gets its own, which new weights lift too."""
+
     def __init__(self, reason: str) -> None:
         self.reason = reason
+        self.handles: list[RemovableHandle] = []
 
     def __call__(self, *_: Any) -> None:
         raise UnlearningError(self.reason)
 
+    def lift(self, *_: Any) -> None:
+        # Handles for forward hooks only: this runs while torch goes through the hooks of a load.
+        while self.handles:
+            self.handles.pop().remove()
 
-def block(model: nn.Module, reason: str, spare: nn.Module | None = None) -> None:
+
+_refusals: weakref.WeakKeyDictionary[nn.Module, tuple[_Refusal, RemovableHandle]] = weakref.WeakKeyDictionary()
+_watched: weakref.WeakKeyDictionary[nn.Module, tuple[FileIndex, RunRecord]] = weakref.WeakKeyDictionary()
+
+
+def block(model: nn.Module, reason: str) -> None:
     """Make the model and its learning parts refuse to be called, until it is given other weights.
 
-    Frozen parts, and those that it shares with `spare`, may be serving another model and are left alone.
+    Frozen parts may be serving another model, and are left alone.
     """
-    shared = set(spare.modules()) if spare is not None else set()
     unblock(model)
-    for module in model.modules():
+    refusal = _Refusal(reason)
+    learning = {name.rpartition(".")[0] for name, parameter in model.named_parameters() if parameter.requires_grad}
+    for name, module in model.named_modules():
         learns = (
-            module is model
-            or isinstance(module, CoreSetClassifier)
-            or any(p.requires_grad for p in module.parameters())
+            not name or isinstance(module, CoreSetClassifier) or any(f"{n}.".startswith(f"{name}.") for n in learning)
         )
-        if learns and module not in shared and not isinstance(module, torch.jit.ScriptModule):
-            module.register_forward_pre_hook(_Refusal(reason))
-    if _on_load not in model._load_state_dict_post_hooks.values():
-        model.register_load_state_dict_post_hook(_on_load)
-
-
-def _on_load(model: nn.Module, _: Any) -> None:
-    unblock(model)
+        if learns and not isinstance(module, torch.jit.ScriptModule):
+            refusal.handles.append(module.register_forward_pre_hook(refusal))
+    _refusals[model] = refusal, model.register_load_state_dict_post_hook(refusal.lift)
 
 
 def unblock(model: nn.Module) -> None:
-    for module in model.modules():
-        for key in [key for key, hook in module._forward_pre_hooks.items() if isinstance(hook, _Refusal)]:
-            del module._forward_pre_hooks[key]
+    if model in _refusals:
+        refusal, on_load = _refusals.pop(model)
+        refusal.lift()
+        on_load.remove()
+
+
+def _is_blocked(model: nn.Module) -> bool:
+    return model in _refusals and bool(_refusals[model][0].handles)
+
+
+def watch(model: nn.Module, index: FileIndex | None, record: RunRecord | None) -> None:
+    """Stop the model as soon as this process erases one of the record's examples. Without a record, do not."""
+    _watched.pop(model, None)
+    if index is not None and record is not None:
+        _watched[model] = index, record
+
+
+def is_watched(model: nn.Module) -> bool:
+    return model in _watched
+
+
+def block_if_stale(model: nn.Module) -> None:
+    """Stop a watched model that holds an erased example, and let any other run."""
+    index, record = _watched.get(model, (None, None))
+    if index is not None and record is not None and index.cores.erased_in(record).any():
+        block(model, _STALE)
+    else:
+        unblock(model)
+
+
+def _stop_stale_models(ledger: Path, ledger_id: str) -> None:
+    for model, (index, _) in list(_watched.items()):
+        if (index.ledger.path, index.ledger.id) == (ledger, ledger_id) and not _is_blocked(model):
+            block_if_stale(model)
+
+
+LISTENERS.append(_stop_stale_models)

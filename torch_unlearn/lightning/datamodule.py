@@ -1,128 +1,121 @@
 """The DataModule that wraps a dataset and takes requests."""
 
 import warnings
-from collections.abc import Callable
-from functools import partial
-from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
-import numpy as np
 import torch
-from lightning.pytorch import LightningDataModule, Trainer
-from torch.utils.data import DataLoader, Dataset
+from lightning.pytorch import LightningModule, Trainer
+from torch import Tensor
+from torch.utils.data import Dataset, Subset
 
-from torch_unlearn.core.ids import Id, id_hashes
-from torch_unlearn.core.limits import check_count
+from torch_unlearn.core.ids import Id, distinct
 from torch_unlearn.core.receipt import Receipt
-from torch_unlearn.data.batches import Batches, EpochBatchSampler
-from torch_unlearn.data.classes import Numbering
-from torch_unlearn.data.embedding import unchanged
-from torch_unlearn.data.rows import Rows, check_dataset
-from torch_unlearn.data.source import Source, default_name
+from torch_unlearn.data.batches import Batches
 from torch_unlearn.errors import UnlearningError
-from torch_unlearn.lightning.custody import Custody
-from torch_unlearn.lightning.forgetting import Forgetting
+from torch_unlearn.lightning.checkpoint_io import GuardedIO
+from torch_unlearn.lightning.datasets import Datasets, listed
 from torch_unlearn.lightning.probe import LinearProbe
-from torch_unlearn.lightning.run import Run
-from torch_unlearn.lightning.saving import GuardedIO
-from torch_unlearn.store.readmission import readmit
-from torch_unlearn.store.roster import parse_request
-
-_WORKER_OPTIONS = ("worker_init_fn", "multiprocessing_context", "prefetch_factor", "timeout")
-_LOADER_OPTIONS = (*_WORKER_OPTIONS, "pin_memory", "persistent_workers")
+from torch_unlearn.lightning.run import Run, State
+from torch_unlearn.requests.parse import Reference
+from torch_unlearn.store.record import RunRecord
 
 
-class UnlearningDataModule(LightningDataModule):
-    """Gives the Trainer the core that `SelectiveSampling` picks, and erases examples on request.
+class UnlearningDataModule(Datasets):
+    """A DataModule that gives the Trainer the core that `SelectiveSampling` picks, and erases people on request.
 
     Args:
         train_dataset: Any map-style dataset whose rows are (input, label) tuples or dicts.
+        val_dataset: The validation set. Erased examples are left out of it too.
+        test_dataset: The test set, likewise.
         ids: An int or string for each example, or the name of a column. By default the file paths of an image
-            folder, else the indices.
-        subjects: The owner of each example: a list, a mapping from ids, or the name of a column.
+            folder, else the indices. Likewise `val_ids` and `test_ids`.
+        subjects: The owner of each example: a list, a mapping from ids, or the name of a column. Likewise
+            `val_subjects` and `test_subjects`.
         train_transform: Applied to inputs in training only, under random state seeded by (seed, id, epoch).
-        name: The dataset's name in the ledger. By default its folder's name or its class name.
-        ledger: The ledger's path. By default unlearning.sqlite in the Trainer's root folder.
+        name: The dataset's name. Runs with the same name have the same ids and subjects, on your word.
+        ledger: The ledger's path. By default the project's unlearning.sqlite.
         classes: Class names by number. By default in alphabetical order.
         input_key: Which entry of a dict row is the input, if not one of the usual names. Likewise `label_key`.
         loader_options: pin_memory, persistent_workers, prefetch_factor, worker_init_fn, multiprocessing_context
             and timeout, as for a DataLoader.
+
+    Example:
+        >>> data = UnlearningDataModule(train_set, subjects=owners)
+        >>> Trainer(callbacks=[SelectiveSampling()]).fit(model, data)
+        >>> data.unlearn(subjects=["ann"], reference="TICKET-17")
     """
 
-    def __init__(
-        self,
-        train_dataset: Dataset,
-        val_dataset: Dataset | None = None,
-        test_dataset: Dataset | None = None,
-        ids: Any = None,
-        subjects: Any = None,
-        batch_size: int = 128,
-        num_workers: int = 0,
-        train_transform: Callable | None = None,
-        name: str | None = None,
-        ledger: str | Path | None = None,
-        *,
-        classes: list[str | None] | None = None,
-        input_key: str | None = None,
-        label_key: str | None = None,
-        collate_fn: Callable | None = None,
-        shuffle: bool = True,
-        drop_last: bool = False,
-        **loader_options: Any,
-    ) -> None:
-        super().__init__()
-        check_count(batch_size, "batch_size")
-        check_count(num_workers, "num_workers", least=0)
-        if unknown := sorted(loader_options.keys() - _LOADER_OPTIONS):
-            raise UnlearningError(
-                f"The options {unknown} are unknown or would take the order of training out of the seed's hands."
-            )
-        for dataset, what in ((val_dataset, "validation set"), (test_dataset, "test set")):
-            if dataset is not None:
-                check_dataset(dataset, what)
-        self.source = Source(train_dataset, ids, subjects, input_key, label_key)
-        self.val_dataset, self.test_dataset = val_dataset, test_dataset
-        self.name: str = name or default_name(train_dataset)
-        self.named = bool(name)
-        self.ledger, self.classes = ledger, classes
-        self.batch_size, self.num_workers, self.shuffle, self.drop_last = batch_size, num_workers, shuffle, drop_last
-        self.train_transform, self.collate_fn, self.loader_options = train_transform, collate_fn, loader_options
-        self.custody = Custody(self)
-        if val_dataset is None and type(self).val_dataloader is UnlearningDataModule.val_dataloader:
-            # Lightning takes a hook that is not overridden to mean that there is no such data.
-            self.val_dataloader = partial(LightningDataModule.val_dataloader, self)  # type: ignore[method-assign]
-
-    @property
-    def train_dataset(self) -> Any:
-        return self.source.rows.dataset
+    # The run of the latest fit, and while that is starting, the one before it.
+    latest_run: Run | None = None
+    _earlier_run: Run | None = None
 
     @property
     def run(self) -> Run:
-        if self.custody.run is None:
+        if self.latest_run is None:
             raise UnlearningError(
                 "This DataModule has not been fitted. Call trainer.fit with the SelectiveSampling callback first, "
                 "or use unlearn_checkpoint for a saved model."
             )
-        return self.custody.run
+        return self.latest_run
+
+    @property
+    def train_dataset(self) -> Any:
+        """The training set or, during a fit, its core."""
+        dataset = self.source.rows.dataset
+        return Subset(dataset, self.queried_indices) if self.latest_run and self.latest_run.is_busy else dataset
 
     @property
     def queried_ids(self) -> list[Id]:
         """The ids in the surviving core."""
-        return list(self.run.current.manifest.ids)
+        return list(self.run.read_core().manifest.ids)
 
     @property
     def queried_indices(self) -> list[int]:
         """Their indices in the training set."""
         return self.source.indices_of(self.queried_ids)
 
-    def unlearn(self, indices: Any = None, *, ids: Any = None, subjects: Any = None, purge: bool = False) -> Receipt:
-        """Erase examples. The model is retrained, in place and once, only if some are in its core.
+    @property
+    def queried_subjects(self) -> list[Id]:
+        """The subjects who own something of the surviving core."""
+        if (subjects := self.run.read_core().manifest.subjects) is None:
+            raise UnlearningError("This run was given no `subjects`. Pass them to the DataModule, and fit again.")
+        return list(distinct(subjects).values())
 
-        Stale checkpoints and exports of this run are replaced. Those of other runs are mended where that needs no
-        training; otherwise the receipt is pending and names them, unless `purge` allows deleting them.
-        Under `ddp`, every rank must make the call.
+    @property
+    def class_counts(self) -> Tensor:
+        """How many examples of each class the surviving core holds. Take loss weights from this, in `setup`."""
+        record = self.run.read_core()
+        return torch.bincount(torch.tensor(record.manifest.labels), minlength=record.num_classes)
+
+    def unlearn(
+        self,
+        indices: Any = None,
+        *,
+        ids: Any = None,
+        subjects: Any = None,
+        reference: Reference = None,
+        purge: bool = False,
+    ) -> Receipt:
+        """Erase examples or people. The model is retrained, in place and once, only if it used some of them.
+
+        Under `ddp`, every rank must make the call. An empty request finishes whatever is pending.
+
+        Args:
+            indices: Indices in the training set.
+            ids: Ids of training, validation or test examples.
+            subjects: People, all of whose examples are to go.
+            reference: Your ticket's number, or a mapping from names to their own. The ledger keeps it in clear.
+            purge: Delete other runs' stale files where they cannot be updated.
+
+        Returns:
+            A receipt. It is not `done` while a file of another run still holds an erased example.
+
+        Raises:
+            PendingError: If the request was recorded and could not be finished.
+            UnlearningError: If the request was refused, which changes nothing.
         """
-        receipt = Forgetting(self.run).unlearn(indices, ids, subjects, purge)
+        with self.run.driver(purge) as driver:
+            receipt = driver.erase(indices, ids, subjects, reference)
         if not receipt.done:
             warnings.warn(f"The request is pending. {' '.join(receipt.pending)}", stacklevel=2)
         return receipt
@@ -130,94 +123,80 @@ class UnlearningDataModule(LightningDataModule):
     def reselect(self, train_dataset: Dataset | None = None, *, ids: Any = None, subjects: Any = None) -> None:
         """Select a new core from all that was not erased, and train anew: the same as a first fit on that data.
 
-        To take in new examples, pass the grown dataset, with `ids` and `subjects` if the first one had them.
+        Args:
+            train_dataset: A grown dataset in place of the first, with `ids` and `subjects` if that had them.
+
+        Raises:
+            PendingError: If the new core was recorded and the training or a file could not be finished.
+            UnlearningError: If the reselection was refused, which changes nothing.
         """
-        source = self.source
-        if train_dataset is not None:
-            source = Source(train_dataset, ids, subjects, *source.rows.keys)
-        elif ids is not None or subjects is not None:
+        if train_dataset is None and (ids is not None or subjects is not None):
             raise UnlearningError("`ids` and `subjects` describe a new dataset. Pass that too.")
-        Forgetting(self.run).reselect(source)
+        training_set = self.training_set if train_dataset is None else (train_dataset, listed(ids), listed(subjects))
+        with self.run.driver() as driver:
+            driver.reselect(lambda: self.run.select_again(training_set, self.run.current))
 
     def readmit(self, indices: Any = None, *, ids: Any = None, subjects: Any = None) -> None:
         """Undo a mistaken erasure, on the record. The examples can come back at the next `reselect()` or fit."""
-        run, roster = self.run, self.source.dataset_ids
-        request = parse_request(indices, ids, subjects, roster, roster.positional, None)
-        run.group.on_rank_zero(lambda: run.catalogue and readmit(run.catalogue.ledger, request))
+        with self.run.driver() as driver:
+            driver.readmit(indices, ids, subjects)
 
     def setup(self, stage: str) -> None:
-        if self.trainer is not None:
-            self.custody.on_setup(self.trainer, stage == "fit")
-            self.guard(self.trainer)
+        if (trainer := self.trainer) is None:
+            return
+        model, run = trainer.lightning_module, self.latest_run
+        guard = GuardedIO(trainer, self)
+        if stage != "fit":
+            trainer.strategy.checkpoint_io = guard
+            if run is None and isinstance(model, LinearProbe) and model.record and model.loaded_from:
+                guard.join_ledger(model.record, model.loaded_from)
+                self.adopt(trainer, model, model.record)
+            return
+        if run is None or run.state is not State.RETRAINING:
+            new = Run(self, trainer, model)
+            new.prepare(guard, run)
+            self.source, self.held_out = self.read_sources(*self.training_set)
+            self._earlier_run, self.latest_run = run, new
+        self.run.on_setup()
 
-    def guard(self, trainer: Trainer) -> None:
-        trainer.strategy.checkpoint_io = GuardedIO(trainer, self.custody)
+    def adopt(self, trainer: Trainer, model: LightningModule, record: RunRecord) -> Run:
+        """Answer for a model whose record comes from a checkpoint."""
+        self.latest_run = Run(self, trainer, model)
+        self.latest_run.take(record)
+        return self.latest_run
+
+    def on_fit_over(self, has_failed: bool) -> None:
+        """End the latest fit. If it was refused before it trained, the one before it still stands."""
+        if self.latest_run is not None and not self.latest_run.on_fit_over(has_failed):
+            self.latest_run = self._earlier_run
+        self._earlier_run = None
 
     def state_dict(self) -> dict[str, Any]:
-        """The core's ids, subjects, labels and fingerprints, and the frozen settings."""
-        run = self.custody.run
-        return run.record.manifest.state() if run and run.record else {}
+        """The core's ids, subjects, labels and digests, and the frozen settings."""
+        learner = self.latest_run and self.latest_run.learner
+        return {name: torch.from_numpy(a) for name, a in learner.record.manifest.state().items()} if learner else {}
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    def load_state_dict(self, state_dict: dict[str, Any]) -> NoReturn:
         raise UnlearningError("A core is restored together with its model. Pass ckpt_path to the Trainer.")
 
-    def without_own_state(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
-        """Lightning files the state under the class name, where a subclass would miss it. The record has it."""
-        return {name: value for name, value in checkpoint.items() if name != type(self).__qualname__}
-
-    def worker_options(self) -> dict[str, Any]:
-        options = {name: value for name, value in self.loader_options.items() if name in _WORKER_OPTIONS}
-        return options | {"num_workers": self.num_workers}
-
-    def _loader(self, batches: Batches, **order: Any) -> DataLoader[Any]:
-        # With its own generator, a loader draws nothing from the global one, whatever its workers do.
-        options = {"collate_fn": unchanged, "generator": torch.Generator(), "num_workers": self.num_workers}
-        return DataLoader(batches, **order, **options, **self.loader_options)  # type: ignore[arg-type]
+    @classmethod
+    def load_from_checkpoint(cls, *_: Any, **__: Any) -> NoReturn:
+        raise UnlearningError(
+            "A core is restored together with its model. Make the DataModule as for the first fit, and pass "
+            "ckpt_path to the Trainer."
+        )
 
     def train_dataloader(self) -> Any:
-        run = self.run
-        run.select_once()
-        if run.probe is not None:
-            # The head was solved at selection. One empty step lets the Trainer validate and save as usual.
-            return range(1)
-        manifest = run.current.manifest
-        indices, numbering = self.source.indices_of(manifest.ids), Numbering(manifest.classes)
-        batches = Batches(
-            self.source.rows,
-            indices,
-            manifest.ids,
-            id_hashes(manifest.ids),
-            numbering,
-            run.current.seed,
-            self.train_transform,
-            self.collate_fn,
-        )
-        tickets = EpochBatchSampler(
-            batches, self.batch_size, self.shuffle, self.drop_last, run.group, run.trainer.current_epoch
-        )
-        return self._loader(batches, batch_size=None, sampler=tickets)
+        return self.run.train_loader()
 
-    def _held_out(self, dataset: Any, what: str) -> DataLoader[Any]:
-        if dataset is None:
-            raise UnlearningError(f"This DataModule has no {what}. Pass one.")
-        run, rows = self.custody.run, Rows(dataset, *self.source.rows.keys)
-        model = self.trainer.lightning_module if self.trainer else None
-        if run is not None and run.model is model:
+    def held_out_batches(self, split: str, whole: bool) -> Batches:
+        if (source := self.held_out.get(split)) is None:
+            raise UnlearningError(f"This DataModule has no {split}_dataset. Pass one.")
+        run, model = self.latest_run, self.trainer.lightning_module if self.trainer else None
+        if run is not None and run.model is model and run.state is not State.STARTING:
             run.check_usable()
-        record = getattr(model, "record", None) if isinstance(model, LinearProbe) else run and run.record
+        record = model.record if isinstance(model, LinearProbe) else None
+        record = record or (run.select_once() if run else None)
         classes = record.manifest.classes if record else self.classes or self.source.rows.folder_classes
-        encoder = model.encoder if isinstance(model, LinearProbe) else None
-        places = range(len(dataset))
-        hashes = np.arange(len(dataset), dtype=np.uint64)
-        batches = Batches(rows, places, places, hashes, Numbering(classes), collate=self.collate_fn, encoder=encoder)
-        return self._loader(batches, batch_size=self.batch_size)
-
-    def val_dataloader(self) -> DataLoader[Any]:
-        return self._held_out(self.val_dataset, "val_dataset")
-
-    def test_dataloader(self) -> DataLoader[Any]:
-        return self._held_out(self.test_dataset, "test_dataset")
-
-    def predict_dataloader(self) -> DataLoader[Any]:
-        """The test set or, without one, the validation set."""
-        return self._held_out(self.val_dataset if self.test_dataset is None else self.test_dataset, "test_dataset")
+        indices = range(len(source.dataset_ids.ids)) if whole or run is None else run.usable(source)
+        return self.batches(source, indices, classes, model.encoder if isinstance(model, LinearProbe) else None)

@@ -3,15 +3,16 @@
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torchmetrics.classification import MulticlassAccuracy
 
 from torch_unlearn.core.limits import check_count, check_positive
 from torch_unlearn.data.encoders import encode
 from torch_unlearn.data.rows import input_of, places
-from torch_unlearn.data.source import Source
 from torch_unlearn.errors import UnlearningError
+from torch_unlearn.lightning import _compat
+from torch_unlearn.lightning.datasets import Datasets
+from torch_unlearn.lightning.loading import CheckedModule
 
 
 class _AveragePool(nn.Module):
@@ -37,7 +38,7 @@ def small_cnn(channels: int) -> nn.Sequential:
     return network.to(memory_format=torch.channels_last)
 
 
-class ImageClassifier(LightningModule):
+class ImageClassifier(CheckedModule):
     """A backbone and a linear layer, trained with AdamW on a one-cycle schedule. It logs `val_acc` and `test_acc`.
 
     Args:
@@ -94,8 +95,8 @@ class ImageClassifier(LightningModule):
         return (images / 255 if images.dtype == torch.uint8 else images).to(self.head.weight.dtype)
 
     def _keys(self) -> tuple[str | None, str | None]:
-        source = getattr(getattr(self._trainer, "datamodule", None), "source", None)
-        return source.rows.keys if isinstance(source, Source) else (None, None)
+        data = getattr(_compat.attached_trainer(self), "datamodule", None)
+        return data.row_keys if isinstance(data, Datasets) else (None, None)
 
     def _split(self, batch: Any) -> tuple[Tensor, Tensor]:
         images, labels = (batch[place] for place in places(batch, *self._keys()))

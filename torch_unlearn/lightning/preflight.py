@@ -1,43 +1,49 @@
-"""Everything that would void a law, found before training and listed at once."""
+"""Everything in a set-up that would void a law, found before any data is read and listed at once."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import torch
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.callbacks import BatchSizeFinder, LearningRateFinder, Timer
+from lightning.pytorch.callbacks import (
+    BatchSizeFinder,
+    LearningRateFinder,
+    StochasticWeightAveraging,
+    Timer,
+    WeightAveraging,
+)
 from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
+from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import nn
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from torch_unlearn.data.rows import is_folder, unwrap
 from torch_unlearn.errors import UnlearningError
+from torch_unlearn.lightning import _compat
+from torch_unlearn.lightning.datasets import Datasets
 from torch_unlearn.lightning.probe import LinearProbe
-from torch_unlearn.lightning.saving import GuardedIO
+from torch_unlearn.lightning.repeatable import tensors_of
+from torch_unlearn.lightning.sampling import sampling_of
+from torch_unlearn.lightning.saving import TrackedIO, model_checkpoints, output_places
 from torch_unlearn.store import files
-
-if TYPE_CHECKING:
-    from torch_unlearn.lightning.datamodule import UnlearningDataModule
+from torch_unlearn.store.checkpoints import unsafe_types
 
 SPAWN = (
     "The strategies ddp_spawn, ddp_fork and ddp_notebook return only weights to the parent process, which would "
     "never learn the core. Use strategy='ddp'."
 )
 VALIDATION = (
-    "Validation examples are also in the training set, so an erased one would still steer early stopping, "
+    "Validation examples are also in the training set, so examples outside the core would steer early stopping, "
     "checkpoints and metrics. Split them off first, as torch.utils.data.random_split does."
 )
+_COUNTERS = (None, "step", "global_step", "epoch")
 
 
-def check(
-    trainer: Trainer, model: LightningModule, data: "UnlearningDataModule", encoder: Any, more: list[str]
-) -> None:
-    problems = [*_of_trainer(trainer), *_of_checkpoints(model, data), *more]
+def problems(trainer: Trainer, model: LightningModule, data: Datasets) -> list[str]:
+    found = [*_of_trainer(trainer), *_of_outputs(trainer), *_of_hyperparameters(model, data)]
+    encoder = sampling_of(trainer).encoder
     if isinstance(model, LinearProbe):
-        if encoder is not None and encoder is not model.encoder:
-            problems.append("SelectiveSampling has another encoder than the LinearProbe. Give it to the probe alone.")
-    else:
-        problems += _of_network(trainer, model, data, encoder)
-    refuse(problems)
+        return found + _of_probe(trainer, model, encoder)
+    return found + _of_network(trainer, model, data, encoder) + of_steering(trainer, model, data)
 
 
 def refuse(problems: list[str]) -> None:
@@ -49,15 +55,13 @@ def _of_trainer(trainer: Trainer) -> list[str]:
     problems, strategy = [], trainer.strategy
     if type(strategy) not in (SingleDeviceStrategy, DDPStrategy):
         problems.append(f"The strategy {type(strategy).__name__} is not tested. Use one device, or strategy='ddp'.")
-    elif getattr(strategy, "_start_method", "popen") != "popen":
+    elif isinstance(strategy, DDPStrategy) and _compat.start_method(trainer) != "popen":
         problems.append(SPAWN)
     if strategy.root_device.type not in ("cpu", "cuda"):
         problems.append(f"The device {strategy.root_device} has no exact float64 arithmetic. Set accelerator='cpu'.")
-    if type(strategy.checkpoint_io) not in (TorchCheckpointIO, GuardedIO):
-        problems.append(
-            f"{type(strategy.checkpoint_io).__name__} writes files that the ledger cannot track. Remove it."
-        )
-    for callback in trainer.callbacks:  # type: ignore[attr-defined]
+    if trainer.global_step:
+        problems.append("This Trainer has already trained, and cannot start again. Make a new one.")
+    for callback in _compat.callbacks(trainer):
         if isinstance(callback, LearningRateFinder | BatchSizeFinder):
             problems.append(
                 f"{type(callback).__name__} (lr_find, scale_batch_size) trains on the core and leaves its result in "
@@ -66,11 +70,26 @@ def _of_trainer(trainer: Trainer) -> list[str]:
     return problems
 
 
-def _of_checkpoints(model: LightningModule, data: "UnlearningDataModule") -> list[str]:
+def _of_outputs(trainer: Trainer) -> list[str]:
+    problems, plugin = [], trainer.strategy.checkpoint_io
+    if type(plugin) is not TorchCheckpointIO and not isinstance(plugin, TrackedIO):
+        problems.append(f"{type(plugin).__name__} writes files that the ledger cannot track. Remove it.")
+    others = [getattr(callback, "ckpt_path", "") for callback in trainer.checkpoint_callbacks]
+    for place in filter(files.is_remote, dict.fromkeys([trainer.default_root_dir, *output_places(trainer), *others])):
+        problems.append(f"{place} is remote, where files cannot be replaced atomically. Use a local folder.")
+    for logger in filter(_compat.may_copy_checkpoints, trainer.loggers if model_checkpoints(trainer) else ()):
+        problems.append(
+            f"{type(logger).__name__} copies checkpoints, which hold the core, to where no request can reach them. "
+            "Set log_model=False."
+        )
+    return problems
+
+
+def _of_hyperparameters(model: LightningModule, data: Datasets) -> list[str]:
     problems = []
-    if data.hparams.keys() & {"train_dataset", "ids", "subjects"} or not _loads_safely(dict(data.hparams)):
+    if any(name.endswith(("dataset", "ids", "subjects")) for name in data.hparams) or unsafe_types(dict(data.hparams)):
         problems.append("The DataModule's save_hyperparameters() would write the dataset into checkpoints. Remove it.")
-    if unsafe := [name for name, value in model.hparams.items() if not _loads_safely(value)]:
+    if unsafe := [name for name, value in model.hparams.items() if unsafe_types(value)]:
         problems.append(
             f"The model's hyperparameters {unsafe} would keep its checkpoints from loading with weights_only=True. "
             f"Make them plain values, or call save_hyperparameters(ignore={unsafe})."
@@ -78,36 +97,65 @@ def _of_checkpoints(model: LightningModule, data: "UnlearningDataModule") -> lis
     return problems
 
 
-def _loads_safely(value: Any) -> bool:
-    try:
-        content = files.serialize({"value": value})
-        content.seek(0)
-        torch.load(content, weights_only=True)
-    except Exception:
-        return False
-    return True
+def _of_probe(trainer: Trainer, probe: LinearProbe, encoder: Any) -> list[str]:
+    problems = []
+    if encoder is not None and encoder is not probe.encoder:
+        problems.append("SelectiveSampling has another encoder than the LinearProbe. Give it to the probe alone.")
+    for callback in _compat.callbacks(trainer):
+        if isinstance(callback, WeightAveraging | StochasticWeightAveraging):
+            problems.append(
+                f"A LinearProbe is solved in one step, so {type(callback).__name__} only copies it. Remove it."
+            )
+    return problems
+
+
+def module_of(encoder: Any) -> nn.Module | None:
+    """The module that an encoder is, or is a method of."""
+    owner = getattr(encoder, "__self__", encoder)
+    return owner if isinstance(owner, nn.Module) else None
 
 
 def _storages(module: nn.Module) -> set[int]:
-    tensors = (*module.parameters(), *module.buffers())
-    return {t.untyped_storage().data_ptr() for t in tensors if not nn.parameter.is_lazy(t) and t.numel()}
+    return {tensor.untyped_storage().data_ptr() for tensor in tensors_of(module).values() if tensor.numel()}
 
 
-def _of_network(trainer: Trainer, model: LightningModule, data: "UnlearningDataModule", encoder: Any) -> list[str]:
+def _of_network(trainer: Trainer, model: LightningModule, data: Datasets, encoder: Any) -> list[str]:
     problems = []
-    owner = getattr(encoder, "__self__", encoder)
-    if isinstance(owner, nn.Module) and _storages(owner) & _storages(model):
+    if (owner := module_of(encoder)) is not None and _storages(owner) & _storages(model):
         problems.append(
             "The encoder shares parameters with the model being trained, so it would learn from the data. "
             "Pass a copy: encoder=copy.deepcopy(...)."
         )
-    if data.val_dataset is not None and overlap(data.train_dataset, data.val_dataset):
+    if data.val_dataset is not None and overlap(data.source.rows.dataset, data.val_dataset):
         problems.append(VALIDATION)
-    if trainer.global_step:
-        problems.append("This Trainer has already trained, and cannot start again. Make a new one.")
-    callbacks = trainer.callbacks  # type: ignore[attr-defined]
+    callbacks = _compat.callbacks(trainer)
     if any(isinstance(callback, Timer) and callback.time_remaining() is not None for callback in callbacks):
         problems.append("max_time stops at a step that differs from run to run. Use max_epochs or max_steps.")
+    return problems
+
+
+def validation_steers(trainer: Trainer, model: LightningModule, data: Datasets) -> bool:
+    """Whether a network is validated, and a callback or a schedule monitors a metric."""
+    validates = is_overridden("validation_step", model) and is_overridden("val_dataloader", data)
+    if isinstance(model, LinearProbe) or not (validates and trainer.limit_val_batches):
+        return False
+    monitors = [getattr(part, "monitor", None) for part in (*_compat.callbacks(trainer), *trainer.lr_scheduler_configs)]
+    on_plateau = any(isinstance(config.scheduler, ReduceLROnPlateau) for config in trainer.lr_scheduler_configs)
+    return on_plateau or any(monitor not in _COUNTERS for monitor in monitors)
+
+
+def of_steering(trainer: Trainer, model: LightningModule, data: Datasets) -> list[str]:
+    """What would keep a request from reaching validation examples that steer the fit."""
+    if not validation_steers(trainer, model, data):
+        return []
+    problems, validation = [], data.held_out.get("val")
+    if _compat.validates_by_clock(trainer):
+        problems.append("A time for val_check_interval lets the clock steer the fit. Give a number of batches.")
+    if validation and data.source.dataset_ids.subjects is not None and validation.dataset_ids.subjects is None:
+        problems.append(
+            "Validation steers this fit, and has no subjects, so an erased person's examples would go on steering it. "
+            "Pass `val_subjects`."
+        )
     return problems
 
 

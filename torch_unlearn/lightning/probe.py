@@ -1,11 +1,9 @@
 """A frozen encoder under the ridge head."""
 
-import os
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule
 from PIL.Image import Image
 from torch import Tensor, nn
 from torch.utils.data import default_collate
@@ -16,14 +14,13 @@ from torch_unlearn.core.fixed import full_precision
 from torch_unlearn.data.encoders import BuiltinEncoder, encode, prepare
 from torch_unlearn.data.rows import input_of, places
 from torch_unlearn.errors import UnlearningError
-from torch_unlearn.store import files
-from torch_unlearn.store.catalogue import refuse_stale
-from torch_unlearn.store.ledger import Ledger
-from torch_unlearn.store.record import KEY, Record
-from torch_unlearn.store.stale import open_checkpoint
+from torch_unlearn.lightning import _compat
+from torch_unlearn.lightning.datasets import Datasets
+from torch_unlearn.lightning.loading import CheckedModule
+from torch_unlearn.store.record import KEY, RunRecord
 
 
-class LinearProbe(LightningModule):
+class LinearProbe(CheckedModule):
     """A classifier that is fitted in one pass and forgets in milliseconds, without its dataset or its encoder.
 
     It logs `val_acc`, `val_loss`, `test_acc` and `test_loss`, and `predict` gives probabilities.
@@ -47,8 +44,7 @@ class LinearProbe(LightningModule):
         self.metrics = nn.ModuleDict(
             {f"{stage}_{name}": MeanMetric() for stage in ("val", "test") for name in ("acc", "loss")}
         )
-        self.record: Record | None = None
-        self.loaded_from: Path | None = None
+        self.record: RunRecord | None = None
 
     @property
     def classes(self) -> list[str | None] | None:
@@ -75,7 +71,7 @@ class LinearProbe(LightningModule):
     def setup(self, stage: str) -> None:
         if stage != "fit":
             return
-        if not hasattr(getattr(self.trainer, "datamodule", None), "custody"):
+        if not isinstance(getattr(self.trainer, "datamodule", None), Datasets):
             raise UnlearningError(
                 "A LinearProbe is fitted with an UnlearningDataModule and the SelectiveSampling callback."
             )
@@ -84,6 +80,7 @@ class LinearProbe(LightningModule):
         trainer.log_every_n_steps = trainer.check_val_every_n_epoch = 1
         trainer.limit_train_batches = trainer.val_check_interval = 1.0
         trainer.num_sanity_val_steps = 0
+        _compat.validate_by_steps(trainer)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.SGD([self.anchor], lr=0.0)
@@ -115,19 +112,10 @@ class LinearProbe(LightningModule):
         return self.predict_proba(input_of(batch))
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        self.record = Record.of(checkpoint, "The checkpoint") if KEY in checkpoint else None
+        self.record = RunRecord.of(checkpoint, "The checkpoint") if KEY in checkpoint else None
 
     @classmethod
-    def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Self:
-        """Lightning's method, refusing a file that holds an erased example. Pass `encoder=` if the probe had one."""
-        path = files.locate(checkpoint_path).resolve() if isinstance(checkpoint_path, str | os.PathLike) else None
-        if path is not None:
-            checkpoint, record = open_checkpoint(path)
-            if ledger := Ledger.find(record, path):
-                refuse_stale(ledger, record, path)
-            if kwargs.get("encoder") is None and any(name.startswith("encoder.") for name in checkpoint["state_dict"]):
-                raise UnlearningError(f"{path} has an encoder's weights but not its code. Pass it as encoder=...")
-        kwargs.setdefault("weights_only", True)
-        model: Self = super().load_from_checkpoint(checkpoint_path, *args, **kwargs)
-        model.loaded_from = path
-        return model
+    def check_arguments(cls, path: Path, checkpoint: dict[str, Any], arguments: dict[str, Any]) -> None:
+        RunRecord.of(checkpoint, path)
+        if arguments.get("encoder") is None and any(name.startswith("encoder.") for name in checkpoint["state_dict"]):
+            raise UnlearningError(f"{path} has an encoder's weights but not its code. Pass it as encoder=...")

@@ -1,235 +1,318 @@
-"""One fit of one model, and its retrainings."""
+"""One fit of one model, and all that happens to that model afterwards."""
 
+import contextlib
 import dataclasses
-import uuid
-import weakref
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator, Sequence
+from enum import Enum
+from pathlib import Path
+from typing import Any
 
+import numpy as np
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.trainer.states import TrainerStatus
 
 from torch_unlearn.core.group import Group
-from torch_unlearn.data.encoders import BuiltinEncoder
-from torch_unlearn.data.seeding import isolated, remember_random_state, seed_all
+from torch_unlearn.data.seeding import remember_random_state, seed_all
 from torch_unlearn.data.source import Source
 from torch_unlearn.errors import UnlearningError
-from torch_unlearn.lightning import preflight, repeat
-from torch_unlearn.lightning.networks import ImageClassifier
+from torch_unlearn.lightning import _compat, leaks, observing, preflight, repeatable
+from torch_unlearn.lightning.blocking import block, block_if_stale, unblock, watch
+from torch_unlearn.lightning.datasets import Datasets
+from torch_unlearn.lightning.fit import NetworkFit
+from torch_unlearn.lightning.learner import NetworkLearner
 from torch_unlearn.lightning.probe import LinearProbe
-from torch_unlearn.lightning.saving import Staging
-from torch_unlearn.lightning.selection import Selection, Selector, log
+from torch_unlearn.lightning.sampling import sampling_of
+from torch_unlearn.lightning.saving import TrackedIO, dump, is_top_k
+from torch_unlearn.lightning.selection import log, select_core
 from torch_unlearn.lightning.snapshot import Snapshot
-from torch_unlearn.store.catalogue import Catalogue
-from torch_unlearn.store.probe_file import frozen_digest
-from torch_unlearn.store.record import Manifest, Record, environment
+from torch_unlearn.requests.driver import Driver
+from torch_unlearn.requests.learner import NewCore
+from torch_unlearn.requests.probe import ProbeLearner
+from torch_unlearn.requests.screening import Screening
+from torch_unlearn.store import checkpoints, files
+from torch_unlearn.store.checkpoints import Model
+from torch_unlearn.store.record import RunRecord
+from torch_unlearn.store.scopes import Scope
 
-if TYPE_CHECKING:
-    from torch_unlearn.lightning.callback import SelectiveSampling
-    from torch_unlearn.lightning.datamodule import UnlearningDataModule
+_PENDING = "A request is pending, so this model may not be used. Call data.unlearn([]) to finish it."
 
-_TRAINED: weakref.WeakSet[LightningModule] = weakref.WeakSet()
-PENDING = "A request is pending, so this model may not be used. Call data.unlearn([]) to finish it."
+
+class State(Enum):
+    STARTING = "the first fit has not taken a step"
+    FITTING = "the first fit is training"
+    READY = "the model is what its record says"
+    RETRAINING = "a request, a verification or an audit is at work"
+    PENDING = "a retraining was begun and not finished"
 
 
 class Run:
-    """Under `ddp` every rank has one and takes every step, and only the first has a `catalogue`.
+    """A Trainer, a learner and a ledger. Under `ddp` every rank has one, and only the first reaches the ledger.
 
     Attributes:
-        record: None until a core has been selected or loaded.
-        replaying: Whether the fit in progress is a retraining.
-        broken: Whether a retraining was begun and not finished.
+        learner: None until a core has been selected or loaded.
+        writes: Whether the run may write files. That of a verification or an audit may not.
     """
 
-    def __init__(
-        self,
-        data: "UnlearningDataModule",
-        trainer: Trainer,
-        model: LightningModule,
-        callback: "SelectiveSampling | None",
-        catalogue: Catalogue | None,
-        record: Record | None = None,
-    ) -> None:
-        self.data, self.trainer, self.model, self.callback = data, trainer, model, callback
-        self.catalogue, self.record = catalogue, record
-        self.group = Group(trainer.world_size > 1)
-        self.probe = model if isinstance(model, LinearProbe) else None
+    def __init__(self, data: Datasets, trainer: Trainer, model: LightningModule) -> None:
+        self.data, self.trainer, self.model = data, trainer, model
+        self.group, self.folder = Group(trainer.world_size > 1), Path.cwd()
+        self.state, self.writes = State.READY, True
+        self.learner: ProbeLearner | NetworkLearner | None = None
         self.snapshot: Snapshot | None = None
-        self.staging: Staging | None = None
-        self.replaying = self.broken = self.started = False
-        self._restore_random: Callable[[], None] | None = None
+        self._earlier_snapshot: Snapshot | None = None
+        self._fit: NetworkFit | None = None
+        self._before_setup: dict[str, Any] = {}
+        self._constants: dict[str, Any] = {}
+        self._reads_core = self._is_resumed = False
+        self._loader: Any = None
+        self._usable: dict[Source, Sequence[int]] = {}
+        self._restore_random: Callable[[], None] = lambda: None
 
     @property
-    def current(self) -> Record:
-        if self.record is None:
+    def own_learner(self) -> ProbeLearner | NetworkLearner:
+        if self.learner is None:
             raise UnlearningError("No core has been selected yet. Call trainer.fit first, or use unlearn_checkpoint.")
-        return self.record
+        return self.learner
 
-    def update(self, **changes: Any) -> None:
-        self.record = dataclasses.replace(self.current, **changes)
-        if self.probe is not None:
-            self.probe.record = self.record
+    @property
+    def current(self) -> RunRecord:
+        """The record of the model."""
+        return self.own_learner.record
 
-    def _seed(self) -> None:
-        assert self.callback is not None
-        seed_all((self.record.seed if self.record else self.callback.seed) + self.group.rank)
+    @property
+    def is_busy(self) -> bool:
+        return self.state in (State.STARTING, State.FITTING, State.RETRAINING)
 
-    def prepare(self, earlier: "Run | None" = None) -> None:
-        """Check the run and, for a network, note how things stand before training."""
-        assert self.callback is not None
-        problems = []
-        if self.probe is None:
-            data = self.data
-            datasets = data.train_dataset, data.val_dataset, data.test_dataset
-            pinned = (data, self.callback, *datasets)
-            known = earlier.snapshot if earlier is not None and earlier.model is self.model else None
+    def take_snapshot(self, guard: TrackedIO) -> None:
+        """Refuse a set-up that could not forget and, for a network, note how things stand before training."""
+        data, problems = self.data, preflight.problems(self.trainer, self.model, self.data)
+        self.trainer.strategy.checkpoint_io = guard if not problems else self.trainer.strategy.checkpoint_io
+        if not isinstance(self.model, LinearProbe):
+            pinned = (data, sampling_of(self.trainer), *(split.rows.dataset for split in data.splits))
             try:
-                self.snapshot = Snapshot(self.trainer, self.model, pinned, known)
+                self.snapshot = Snapshot(self.trainer, self.model, pinned)
             except UnlearningError as error:
                 problems.append(str(error))
-        preflight.check(self.trainer, self.model, self.data, self.callback.encoder, problems)
+        preflight.refuse(problems)
 
-    @property
-    def fitting(self) -> bool:
-        return self._restore_random is not None
+    def prepare(self, guard: TrackedIO, earlier: "Run | None") -> None:
+        """Get ready for a first fit."""
+        is_same = earlier is not None and earlier.model is self.model
+        self.take_snapshot(guard)
+        self._earlier_snapshot = earlier.snapshot if earlier is not None and is_same else None
+        self._before_setup = {} if self.snapshot is None else repeatable.starting_point(self.model)
+        self._constants = leaks.constants(self.model, self.data)
+        self.state = State.STARTING
+
+    def take(self, record: RunRecord) -> None:
+        """Make the model that of a record."""
+        model = self.model
+        if isinstance(model, LinearProbe):
+            self.learner = ProbeLearner(model.head, record, self._dump_probe, self.trainer.strategy.root_device)
+        else:
+            self.learner = NetworkLearner(self.trainer, model, self.data, record, self.snapshot)
+        self._settle(State.READY if not self.is_busy else self.state)
+
+    def _dump_probe(self) -> dict[str, Any]:
+        _compat.clear_metrics(self.trainer)
+        return dump(self.trainer, self.model)
+
+    def _settle(self, state: State) -> None:
+        self.state = state
+        if isinstance(self.model, LinearProbe):
+            self.model.record = self.current
+        watch(self.model, self.data.index, None if self.is_busy or not self.writes else self.current)
+
+    def resume(self, record: RunRecord) -> None:
+        """Go on with the run of a checkpoint, as its next generation."""
+        if self.learner is not None and self.current.manifest.ids != record.manifest.ids:
+            raise UnlearningError(
+                "The model read the core in `setup`, before the checkpoint was loaded, whose core is another. "
+                "Read it in configure_optimizers or on_fit_start."
+            )
+        if self.snapshot is not None and self._earlier_snapshot is not None:
+            self.snapshot.go_back_to(self._earlier_snapshot)
+        self._is_resumed = True
+        self.take(record)
+        self.own_learner.check(record)
+        root = files.locate(self.trainer.default_root_dir)
+        generation = self.group.on_rank_zero(
+            lambda: self.data.own_index.next_generation(record.run, root, record.generation)
+        )
+        self.own_learner.record = dataclasses.replace(record, generation=generation)
+
+    def read_core(self) -> RunRecord:
+        """The record, for a user's code. A model that asks while it is set up may build on the answer."""
+        self._reads_core |= self.state is State.STARTING and self._fit is None
+        return self.select_once()
+
+    def select_once(self) -> RunRecord:
+        """Select at the last moment, when a checkpoint that brings its own core has had its chance."""
+        if self.learner is None and self.state is State.STARTING:
+            self.group.on_all_ranks(lambda: self.data.open_index(self.trainer))
+            new = select_core(self.data, self.trainer, self.model, self.data.source, None, self._known_beforehand())
+            self.take(record := self.group.on_rank_zero(new.enter))
+            if isinstance(self.learner, ProbeLearner):
+                self.learner.refit(record, new.rows)
+                self._settle(self.state)
+            if (index := self.data.index) is not None and (pending := index.ledger.pending()):
+                log.warning(f"{len(pending)} request(s) are pending. See: torch-unlearn status {index.ledger.path}")
+        return self.current
+
+    def _known_beforehand(self) -> dict[str, Any]:
+        """What the model holds that cannot have come from the core, as that is yet to be selected."""
+        known, self._constants = self._constants | leaks.constants(self.model, self.data), {}
+        return known
+
+    def select_again(self, training_set: tuple[Any, Any, Any], record: RunRecord) -> NewCore:
+        """A new core from a dataset with its ids and subjects, which becomes the DataModule's when it takes effect."""
+        data = self.data
+        source, held_out = data.read_sources(*training_set)
+        if source.dataset_ids.positional and not record.positional:
+            raise UnlearningError("The run has ids of its own and this dataset has none. Pass it the same `ids`.")
+        if source.dataset_ids.subjects is None and record.manifest.subjects is not None:
+            raise UnlearningError("The run has subjects and this dataset has none. Pass it `subjects` too.")
+
+        def take_effect() -> None:
+            data.training_set, data.source, data.held_out = training_set, source, held_out
+
+        return select_core(data, self.trainer, self.model, source, record, {})._replace(take_effect=take_effect)
+
+    def train_loader(self) -> Any:
+        record = self.select_once()
+        # A probe is solved at selection. One empty step lets the Trainer validate and save as usual.
+        loader = range(1) if record.probe else self.data.core_loader(record, self.group, self.trainer.current_epoch)
+        self._loader = loader if self.is_busy else None
+        return loader
+
+    def usable(self, source: Source) -> Sequence[int]:
+        """The indices of a held-out set that are not erased."""
+
+        def screen() -> Sequence[int]:
+            if (index := self.data.index) is None:
+                return range(len(source.dataset_ids.ids))
+            screening = Screening(index, source, record.dataset, self.data.is_named, Scope.of(record))
+            keep = screening.survivors(may_read_erased=self.writes)
+            if self.writes and not keep.all():
+                with index.ledger.lock():
+                    screening.save()
+            return np.flatnonzero(keep).tolist()
+
+        record = self.select_once()
+        if source not in self._usable or not self.is_busy:
+            self._usable[source] = self.group.on_rank_zero(screen)
+        return self._usable[source]
+
+    def _seed(self) -> None:
+        seed_all((self.current.seed if self.learner else sampling_of(self.trainer).seed) + self.group.rank)
 
     def on_setup(self) -> None:
-        self._restore_random = self._restore_random or remember_random_state()
+        self._restore_random, self._usable = remember_random_state(), {}
         self._seed()
 
     def on_fit_start(self) -> None:
-        if self.replaying:
-            repeat.check_fits(self.model, self.current, whole=True)
-            repeat.rewind(self.model, self.current)
-            if self.staging is not None:
-                self.staging.start(self.trainer)
-        elif self.probe is None:
-            resumed = self.record is not None and self.record.resumed
-            if self.model in _TRAINED and not resumed:
-                preflight.refuse(
-                    ["This model has already trained on the data. Make a new one, or resume with ckpt_path."]
-                )
-            self.select_once()
-            if not resumed:
-                self.update(**repeat.starting_point(self.model))
-        else:
-            self.select_once()
-        if self.probe is None:
-            self.update(conditions=repeat.conditions(self.trainer, self.data))
-            _TRAINED.add(self.model)
-        self.started = True
+        record, learner = self.select_once(), self.learner
+        if isinstance(learner, NetworkLearner):
+            if self.state is State.RETRAINING and not record.reads_core:
+                repeatable.check_fits(repeatable.shapes_of(self.model), record, whole=True)
+                repeatable.rewind(self.model, record)
+            elif self.state is State.STARTING and not self._is_resumed:
+                start = self._before_setup if self._reads_core else repeatable.starting_point(self.model)
+                learner.record = dataclasses.replace(record, **start, reads_core=self._reads_core)
+            self._fit = NetworkFit(learner, self._is_resumed and self.state is State.STARTING, self.usable)
+            self._fit.on_start()
+        self._before_setup, self._earlier_snapshot = {}, None
+        unblock(self.model)
         self._seed()
 
-    def on_end(self) -> None:
-        if self._restore_random is not None:
-            self._restore_random()
-            self._restore_random = None
+    def on_epoch_start(self) -> None:
+        preflight.refuse(observing.of_training_loader(self.trainer.train_dataloader, self._loader))
+        # Another process may have erased a core example since the last epoch.
+        self.group.on_all_ranks(self.check_usable)
+        if self._fit is not None:
+            self._fit.on_epoch_start()
 
-    def select_once(self) -> None:
-        """Select at the last moment, when a checkpoint that brings its own core has had its chance."""
-        if self.record is not None:
-            return
-        assert self.callback is not None
-        selection = self.select(self.data.source, self.data.classes)
-        run, dataset = self.group.on_rank_zero(lambda: (uuid.uuid4().hex, self.own_catalogue.ledger.dataset))
-        manifest = selection.manifest
-        self.record = Record(
-            manifest, run, dataset, self.probe is not None, self.callback.seed, len(manifest.ids), selection.layout
-        )
-        if self.probe is not None:
-            self.fit_probe(selection)
-        if self.catalogue is not None and (pending := self.catalogue.ledger.pending()):
-            log.warning(
-                f"{len(pending)} request(s) are pending. See: torch-unlearn status {self.catalogue.ledger.path}"
+    def on_step_start(self) -> None:
+        if self._fit is not None:
+            self._fit.on_step_start()
+        if self.state is State.STARTING:
+            self.state = State.FITTING
+
+    def on_validation_start(self) -> None:
+        self.group.on_all_ranks(self.check_usable)
+        if self._fit is not None:
+            self._fit.on_validation_start()
+
+    def on_validation_end(self) -> None:
+        if self._fit is not None:
+            self._fit.on_validation_end()
+
+    def on_fit_over(self, has_failed: bool) -> bool:
+        """End a fit, and say whether the run stands. One that was refused before its first step does not."""
+        self._restore_random()
+        fit, self._fit, self._loader = self._fit, None, None
+        if fit is not None:
+            fit.note_weights()
+        if self.state is State.STARTING and (has_failed or self.learner is None):
+            return False
+        if self.state in (State.STARTING, State.FITTING):
+            self._settle(State.READY)
+        return True
+
+    def check_usable(self) -> None:
+        """Refuse to use or save a model that holds an erased example."""
+        if self.state is State.PENDING:
+            raise UnlearningError(_PENDING)
+        if isinstance(self.learner, ProbeLearner) and self.learner.head.queried_ids != self.current.manifest.ids:
+            raise UnlearningError(
+                "The probe's head was changed without the ledger's knowledge, by load_state_dict or head.unlearn. "
+                "Call data.reselect(), or load a checkpoint with ckpt_path."
             )
+        if self.learner is not None and self.data.index is not None:
+            self.data.index.cores.refuse_stale(self.current, "The model", "Call data.unlearn([]) to update it.")
 
-    def select(self, source: Source, classes: Any) -> Selection:
-        if self.callback is None:
-            raise UnlearningError("This Trainer has no SelectiveSampling callback to select with. Add it.")
-        bar = self.trainer.progress_bar_callback
-        encoder = self.callback.encoder if self.probe is None else self.probe.encoder
-        selector = Selector(
-            self.callback.sampler,
-            BuiltinEncoder() if encoder is None else encoder,
-            self.model.num_classes if isinstance(self.model, LinearProbe | ImageClassifier) else None,
-            self.trainer.strategy.root_device,
-            self.group,
-            self.catalogue.ledger if self.catalogue else None,
-            self.data.named,
-            self.data.worker_options(),
-            progress=bar is not None and getattr(bar, "is_enabled", True),
-        )
-        return selector.select(source, classes, self.data.val_dataset if self.probe is None else None)
+    def save(self, checkpoint: dict[str, Any], path: Path, trainer: Trainer) -> None:
+        """Write a Trainer's checkpoint of this run's model."""
+        network = self.learner if isinstance(self.learner, NetworkLearner) else None
+        if network is not None and network.observer is not None:
+            network.observer(checkpoint)
+            return
+        self.check_usable()
+        model = Model(checkpoints.made_plain(checkpoint), self.current)
+        if self._fit is not None:
+            self._fit.note_weights(checkpoint)
+        if network is not None and network.staging is not None:
+            network.staging.save(model, path, is_top_k(trainer, path))
+        elif self.data.index is not None and self.writes:
+            checkpoints.save(self.data.index, path, model, is_top_k=is_top_k(trainer, path))
+        else:
+            raise UnlearningError("This model has no ledger, so its file could not be tracked. Pass `ledger`.")
 
-    def fit_probe(self, selection: Selection) -> None:
-        assert self.probe is not None
-        manifest, device = selection.manifest, self.probe.head.device
-        rows, labels = selection.rows.to(device), manifest.labels.to(device, copy=True)
-        classes = self.probe.num_classes or selection.num_classes
-        self.probe.head.fit_core(rows, labels, manifest.ids, manifest.sampler, classes)
-        self.solve_probe()
-        self.update(frozen=frozen_digest(self.probe.state_dict()))
+    @contextlib.contextmanager
+    def retraining(self) -> Iterator[None]:
+        """The time in which the learner may be fitted again. It works in the folder that the run started in."""
+        if self.is_busy:
+            raise UnlearningError("The Trainer is in the middle of a fit. Send the request when it has returned.")
+        has_moved = self.folder.is_dir() and self.folder != Path.cwd()
+        self._settle(State.RETRAINING)
+        try:
+            with contextlib.chdir(self.folder) if has_moved else contextlib.nullcontext():
+                yield
+        finally:
+            is_behind = isinstance(self.learner, NetworkLearner) and self.learner.is_behind
+            self._settle(State.PENDING if is_behind else State.READY)
+            if is_behind:
+                block(self.model, _PENDING)
+            else:
+                block_if_stale(self.model)
 
-    def solve_probe(self) -> None:
-        """Solve on the Trainer's device. Between calls Lightning keeps a model on the CPU, which rounds otherwise."""
-        assert self.probe is not None
-        head, home, device = self.probe.head, self.probe.head.device, self.trainer.strategy.root_device
-        if {home.type, device.type} != {"cpu"}:
-            # The state holds the weights, and once solved they move with the head.
-            head.to(device).state_dict()
-            head.to(home)
-        self.update(conditions=environment(device))
-
-    @property
-    def own_catalogue(self) -> Catalogue:
-        """The catalogue, for code that runs on the first rank."""
-        if self.catalogue is None:
+    @contextlib.contextmanager
+    def driver(self, purge: bool = False) -> Iterator[Driver]:
+        """The driver of one request to the live model."""
+        record, learner, must_refit = self.current, self.own_learner, self.state is State.PENDING
+        if not self.writes:
             raise UnlearningError(
                 "This DataModule was used for a verification, and answers for no run. Make a new one."
             )
-        return self.catalogue
-
-    def check_usable(self) -> None:
-        if self.broken and not self.replaying:
-            raise UnlearningError(PENDING)
-        if (
-            self.record is not None
-            and self.probe is not None
-            and self.probe.head.queried_ids != self.record.manifest.ids
-        ):
-            raise UnlearningError(
-                "The probe's head was changed behind the ledger's back, by load_state_dict or head.unlearn. "
-                "Call data.reselect(), or load a checkpoint with ckpt_path."
-            )
-        if self.record is not None and self.catalogue is not None:
-            self.catalogue.ledger.refuse_stale(self.record.manifest, "The model", "Call data.unlearn([]) to mend it.")
-
-    def check_can_retrain(self, source: Source, manifest: Manifest | None) -> None:
-        if self.snapshot is None:
-            raise UnlearningError(
-                "This model was loaded, not trained here, so it cannot be retrained in place. Nothing was changed: "
-                "call unlearn_checkpoint(path, build=...) and load the result."
-            )
-        if manifest is not None:
-            self.group.on_rank_zero(lambda: source.check_core(manifest))
-
-    def replay(self, before_fit: Callable[[], None] = lambda: None) -> None:
-        """Train from the starting point on the record's core."""
-        assert self.snapshot is not None
-        self.snapshot.restore()
-        self.data.guard(self.trainer)
-        self.trainer.ckpt_path = None
-        repeat.rewind(self.model, self.current)
-        before_fit()
-        self.replaying = True
-        try:
-            with isolated():
-                if self.current.manifest.ids:
-                    self.trainer.fit(self.model, datamodule=self.data)
-                else:
-                    self.trainer.strategy.connect(self.model)
-                    self.model.trainer, self.trainer.state.status = self.trainer, TrainerStatus.FINISHED
-                    self.model.configure_model()
-                    repeat.rewind(self.model, self.current)
-        finally:
-            self.replaying = False
+        index, on_rank_zero = self.data.index, self.group.on_rank_zero
+        with self.retraining():
+            yield Driver(index, record, lambda: learner, self.data.splits, None, purge, must_refit, on_rank_zero)

@@ -1,142 +1,218 @@
 """From a dataset to a core: leave out who was erased, embed the rest, and run the sampler."""
 
+import dataclasses
 import logging
+import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
-from numpy.typing import NDArray
+from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
 from torch_unlearn.core.fixed import full_precision
 from torch_unlearn.core.group import Group
-from torch_unlearn.core.ids import id_hashes, id_order
+from torch_unlearn.core.ids import id_order, keys
 from torch_unlearn.core.pool import Pool
-from torch_unlearn.core.samplers import BBQ, GeneralBBQ, Sampler, Uniform, describe, query, resolve
-from torch_unlearn.data.classes import number_labels
-from torch_unlearn.data.embedding import embed
-from torch_unlearn.data.encoders import Encoder
-from torch_unlearn.data.rows import FINGERPRINT, fingerprint
+from torch_unlearn.core.samplers import BBQ, GeneralBBQ, Uniform, describe, query, resolve
+from torch_unlearn.data.classes import Classes, number_labels
+from torch_unlearn.data.embedding import Embedded, embed
+from torch_unlearn.data.encoders import BuiltinEncoder, Encoder
 from torch_unlearn.data.seeding import isolated
 from torch_unlearn.data.source import Source
 from torch_unlearn.errors import UnlearningError
-from torch_unlearn.lightning import preflight
-from torch_unlearn.store import layouts
-from torch_unlearn.store.ledger import Ledger
-from torch_unlearn.store.record import Manifest
-from torch_unlearn.store.renaming import check_name
-from torch_unlearn.store.roster import DatasetIds
+from torch_unlearn.lightning import leaks, observing, preflight
+from torch_unlearn.lightning.datasets import Datasets
+from torch_unlearn.lightning.networks import ImageClassifier
+from torch_unlearn.lightning.probe import LinearProbe
+from torch_unlearn.lightning.sampling import sampling_of
+from torch_unlearn.requests.datasets import Identities
+from torch_unlearn.requests.learner import CoreRows, NewCore
+from torch_unlearn.requests.screening import Screening
+from torch_unlearn.store import files
+from torch_unlearn.store.heads import frozen_digest
+from torch_unlearn.store.record import NO_EXAMPLES, Manifest, RunRecord
+from torch_unlearn.store.survey import Survey
 
 # Under Lightning's logger, so that messages appear wherever its own do.
 log = logging.getLogger("lightning.pytorch.torch_unlearn")
 
-_VALIDATION_SAMPLE = 64
-_SPREAD = (GeneralBBQ, Uniform, BBQ)
+_VALIDATION_SAMPLE = 256
+# The share of validation examples that may equal a training example by chance, beyond the training set's own repeats.
+_CHANCE_COPIES = 0.1
+_SHARDED_SAMPLERS = (GeneralBBQ, Uniform, BBQ)
 
 
 @dataclass(frozen=True)
 class Selection:
-    """A core, the fixed-point rows of its examples, and the id of the dataset's layout if it needs one."""
+    """A core and its fixed-point rows. `classes` still has the names of those that are not in the core."""
 
     manifest: Manifest
     rows: Tensor
-    layout: str | None
+    classes: Classes | None
     num_classes: int
 
 
-def surviving_indices(ledger: Ledger | None, roster: DatasetIds) -> list[int]:
-    """The indices of the examples that were not erased, in the order of their ids."""
-    order = id_order(roster.ids)
-    if ledger is None or not (erased := ledger.erased()):
-        return order
-    if roster.subjects is None and not all(erased.subjects.values()):
-        raise UnlearningError(
-            f"{ledger.path} has erased subjects, and without `subjects` their examples cannot be left out. "
-            "Pass `subjects` to the DataModule or, in a config, to the ImageFolder."
-        )
-    keep = erased.survivors(ledger.digests(roster.ids, roster.subjects))
-    log.info(f"Leaving out {keep.count(False):,} erased example(s), as {ledger.path} records.")
-    return [index for index in order if keep[index]]
+def encoder_of(trainer: Trainer, model: LightningModule) -> Encoder:
+    encoder = model.encoder if isinstance(model, LinearProbe) else sampling_of(trainer).encoder
+    return BuiltinEncoder() if encoder is None else encoder
 
 
-@dataclass(frozen=True)
+def known_classes(
+    data: Datasets, source: Source, before: RunRecord | None, labels: list[Any]
+) -> tuple[Sequence[str | None] | None, list[int]]:
+    """The numbering so far, and the numbers that it has used. The ledger's digests know a name that has gone."""
+    if before is None or before.manifest.classes is None or data.index is None:
+        return data.classes or source.rows.folder_classes, []
+    names = {label for label in labels if isinstance(label, str)}
+    by_digest = dict(zip(data.index.ledger.digest(names, "", "class").tolist(), names, strict=True))
+    known, digests = list(before.manifest.classes), data.index.class_digests(before.run).tolist()
+    for number, digest in enumerate(digests[: len(known)]):
+        known[number] = known[number] or by_digest.get(digest)
+    return known, [number for number, digest in enumerate(digests) if digest]
+
+
 class Selector:
-    """How to select. `ledger` is None on every rank but the first, and `named` says that the user chose its name."""
+    """One selection. It writes nothing: `screening.save` enters what it has learned. Only the first rank has that.
 
-    sampler: Sampler
-    encoder: Encoder
-    num_classes: int | None
-    device: torch.device
-    group: Group
-    ledger: Ledger | None
-    named: bool
-    loading: dict[str, Any]
-    progress: bool
+    Args:
+        before: The run's record, for a reselection.
+    """
 
-    def select(self, source: Source, classes: Sequence[str | None] | None, validation: Any = None) -> Selection:
+    def __init__(
+        self, data: Datasets, trainer: Trainer, model: LightningModule, source: Source, before: RunRecord | None
+    ) -> None:
+        self.data, self.trainer, self.model, self.source, self.before = data, trainer, model, source, before
+        self.group, self.device = Group(trainer.world_size > 1), trainer.strategy.root_device
+        self.encoder = encoder_of(trainer, model)
+
+    def select(self, constants: dict[str, Any]) -> Selection:
+        """Select a core. `constants` is what the model knew beforehand, which must not come from the data."""
         with isolated():
-            return self._select(source, classes, validation)
+            dataset, group = self.source.dataset_ids, self.group
+            indices = group.on_rank_zero(self._candidates)
+            ids = [dataset.ids[index] for index in indices]
+            subjects = None if dataset.subjects is None else [dataset.subjects[index] for index in indices]
+            sampler = resolve(sampling_of(self.trainer).sampler, len(indices), subjects)
+            if subjects is None and getattr(sampler, "subjects", None) is not None:
+                raise UnlearningError(
+                    "The sampler limits `subjects`, and the data has none. Pass `subjects` to the DataModule."
+                )
 
-    def _select(self, source: Source, classes: Sequence[str | None] | None, validation: Any) -> Selection:
-        roster, group = source.dataset_ids, self.group
-        indices = group.on_rank_zero(lambda: self._candidates(roster))
-        sampler = resolve(self.sampler, len(indices))
-        ids, mine = [roster.ids[index] for index in indices], indices[group.shard(len(indices))]
-        progress = self.progress and group.rank == 0
-        share = group.on_all_ranks(lambda: embed(source, mine, self.encoder, self.device, self.loading, progress))
-        names = [label for labels in group.gather(share.labels) for label in labels]
-        fingerprints = np.concatenate(group.gather(share.fingerprints))
-        labels, classes = number_labels(names, ids, classes or source.rows.folder_classes, self.num_classes)
-        if validation is not None:
-            _refuse_shared(Source(validation, None, None, *source.rows.keys), fingerprints)
-        layout = group.on_rank_zero(lambda: self._layout(roster, indices, fingerprints))
-        pool = Pool(ids, labels.to(self.device), share.rows, self.device, group)
-        # A user's sampler may reach for any row, so it gets them all on every rank.
-        chosen = query(sampler, pool if group.size == 1 or type(sampler) in _SPREAD else pool.whole())
-        places = chosen.tolist()
-        manifest = Manifest(
-            ids=[ids[place] for place in places],
-            subjects=None if roster.subjects is None else [roster.subjects[indices[place]] for place in places],
-            labels=labels[chosen.cpu()],
-            fingerprints=torch.from_numpy(fingerprints[places]),
-            classes=classes,
-            sampler=describe(sampler),
-        )
-        with full_precision(self.device):
-            return Selection(manifest, pool.take(chosen), layout, max(len(classes or ()), int(labels.max()) + 1))
+            shard = group.on_all_ranks(lambda: self._embed(indices[group.shard(len(indices))]))
+            seen = Identities.joined(group.gather(shard.identities))
+            labels, classes = group.on_rank_zero(lambda: self._number_and_check(indices, ids, seen, constants))
+            pool = Pool(ids, labels.to(self.device), shard.rows, self.device, group, subjects)
+            # A user's sampler may reach for any row, so it gets them all on every rank.
+            chosen = query(sampler, pool if group.size == 1 or type(sampler) in _SHARDED_SAMPLERS else pool.whole())
 
-    def _candidates(self, roster: DatasetIds) -> list[int]:
-        if self.ledger is not None and roster.positional:
-            # Blank check bytes match anything, so this refuses a changed length before the slow pass.
-            layouts.refuse_shifted(self.ledger, np.zeros(len(roster.ids), dtype=np.uint8))
-        if self.ledger is not None and not roster.positional:
-            ids, subjects = roster.ids, roster.subjects
-            check_name(self.ledger, self.named, lambda other: other.erased().touches(other.digests(ids, subjects)))
-        indices = surviving_indices(self.ledger, roster)
-        if len(indices) < self.group.size:
-            raise UnlearningError(
-                f"Only {len(indices)} examples have not been erased, too few to select from. Add data."
+            everyone = Manifest(
+                ids, subjects, seen.contents, labels.numpy(), seen.fingerprints, classes, describe(sampler)
             )
-        return indices
+            manifest = everyone.keeping(np.isin(np.arange(len(ids)), chosen.cpu().numpy()))
+            log.info(_summary(manifest, everyone))
+            num_classes = max(len(classes or ()), int(labels.max()) + 1)
+            with full_precision(self.device):
+                return Selection(manifest, pool.take(chosen), classes, num_classes)
 
-    def _layout(self, roster: DatasetIds, indices: list[int], fingerprints: NDArray[np.uint8]) -> str | None:
-        if self.ledger is None or not roster.positional:
-            return None
-        checks = np.zeros(len(roster.ids), dtype=np.uint8)
-        checks[indices] = np.maximum(fingerprints[:, 0], 1)
-        layouts.refuse_shifted(self.ledger, checks)
-        check_name(self.ledger, self.named, lambda other: layouts.resembles(other, checks))
-        return layouts.store(self.ledger, checks)
+    def _candidates(self) -> list[int]:
+        """The indices of the examples that were not erased, in the order of their ids."""
+        data, index = self.data, self.data.own_index
+        with index.ledger.lock():
+            Survey(index)
+        preflight.refuse(observing.of_weights(index, preflight.module_of(self.encoder), "encoder"))
+        name = data.name if self.before is None or data.is_named else self.before.dataset
+        self.screening = Screening(index, self.source, name, data.is_named)
+        keep = self.screening.survivors()
+        if not keep.all():
+            log.info(f"Leaving out {(~keep).sum():,} erased example(s), as {index.ledger.path} records.")
+        if keep.sum() < self.group.size:
+            raise UnlearningError(f"Only {keep.sum()} examples have not been erased, too few to select from. Add data.")
+        flags = keep.tolist()
+        return [index for index in id_order(self.source.dataset_ids.ids) if flags[index]]
+
+    def _embed(self, indices: list[int]) -> Embedded:
+        bar = self.trainer.progress_bar_callback
+        progress = bar is not None and getattr(bar, "is_enabled", True) and self.group.rank == 0
+        return embed(self.source, indices, self.encoder, self.device, self.data.worker_options(), progress)
+
+    def _number_and_check(
+        self, indices: list[int], ids: list[Any], seen: Identities, constants: dict[str, Any]
+    ) -> tuple[Tensor, Classes | None]:
+        self.screening.sighting.seen.put(indices, seen)
+        limit = self.model.num_classes if isinstance(self.model, LinearProbe | ImageClassifier) else None
+        names = seen.labels.tolist()
+        known, reserved = known_classes(self.data, self.source, self.before, names)
+        labels, classes = number_labels(names, ids, known, limit, reserved)
+        problems = leaks.of_rows(constants, self.source.dataset_ids, seen.contents)
+        problems += leaks.of_class_weights(constants, np.bincount(labels.numpy()))
+        if "val" in self.data.held_out and not isinstance(self.model, LinearProbe):
+            problems += self._of_copied_validation(self.data.held_out["val"], seen)
+        preflight.refuse(problems)
+        return labels, classes
+
+    def _of_copied_validation(self, validation: Source, seen: Identities) -> list[str]:
+        screening = Screening(self.data.own_index, validation, self.screening.sighting.name, self.data.is_named)
+        usable = np.flatnonzero(~screening.known_as_erased())
+        sample = validation.identify(usable[:: -(-len(usable) // _VALIDATION_SAMPLE) or 1].tolist()).contents
+        known, repeats = np.unique(np.ascontiguousarray(seen.contents).view("<u8")[:, 0], return_counts=True)
+        shared = np.isin(sample.view("<u8")[:, 0], known).sum()
+        # Where training examples often repeat each other, new ones are expected to repeat them too.
+        expected = _CHANCE_COPIES + repeats[repeats > 1].sum() / repeats.sum()
+        return [preflight.VALIDATION] if shared > expected * len(sample) else []
 
 
-def _refuse_shared(validation: Source, fingerprints: NDArray[np.uint8]) -> None:
-    """Catch a validation set that was copied from the training set. A few equal examples are only chance."""
-    count = len(validation.dataset_ids.ids)
-    sample = list(range(0, count, -(-count // _VALIDATION_SAMPLE)))
-    known = set(fingerprints.view(f"V{FINGERPRINT}")[:, 0].tolist())
-    shared = sum(fingerprint(*example) in known for example in validation.examples(sample, id_hashes([*sample])))
-    # Where training examples often repeat each other, new ones are expected to repeat them too.
-    if shared / len(sample) > 0.5 + (1 - len(known) / len(fingerprints)):
-        preflight.refuse([preflight.VALIDATION])
+def _summary(core: Manifest, everyone: Manifest) -> str:
+    text = (
+        f"The core holds {len(core.ids):,} of {len(everyone.ids):,} examples ({len(core.ids) / len(everyone.ids):.1%})"
+    )
+    if core.subjects is None or everyone.subjects is None:
+        return f"{text}."
+    stored, known = (len(set(keys(subjects))) for subjects in (core.subjects, everyone.subjects))
+    return f"{text}, from {stored:,} of {known:,} subjects ({stored / known:.1%})."
+
+
+def select_core(
+    data: Datasets,
+    trainer: Trainer,
+    model: LightningModule,
+    source: Source,
+    before: RunRecord | None,
+    constants: dict[str, Any],
+) -> NewCore:
+    """Select a core for a new run or, given its record `before`, for the next generation of one."""
+    selector = Selector(data, trainer, model, source, before)
+    selection = selector.select(constants)
+    is_probe = isinstance(model, LinearProbe)
+    num_classes = max(selection.num_classes, before.num_classes if before else 0)
+    num_classes = (model.num_classes if isinstance(model, LinearProbe | ImageClassifier) else None) or num_classes
+
+    def enter() -> RunRecord:
+        index, run = data.own_index, before.run if before else uuid.uuid4().hex
+        with index.ledger.lock(), index.ledger.transaction():
+            scope = selector.screening.save()
+            root = files.locate(trainer.default_root_dir).resolve()
+            generation = index.next_generation(run, root, before.generation if before else -1)
+            fields: dict[str, Any] = {
+                "manifest": selection.manifest,
+                "generation": generation,
+                "selected_in": generation,
+                "selected": len(selection.manifest.ids),
+                "dataset": scope.name,
+                "scope": scope.id,
+                "positional": scope.positional,
+                "num_classes": num_classes,
+                "validation": NO_EXAMPLES,
+                "frozen": frozen_digest(model.state_dict()) if is_probe else None,
+                "ledger": selector.screening.address,
+            }
+            if before is None:
+                record = RunRecord(run=run, probe=is_probe, seed=sampling_of(trainer).seed, **fields)
+            else:
+                record = dataclasses.replace(before, **fields)
+            index.cores.save(record)
+            index.save_classes(run, selection.classes or [])
+        return record
+
+    return NewCore(CoreRows(selection.rows, num_classes), enter, lambda: None)

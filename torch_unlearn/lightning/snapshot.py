@@ -1,41 +1,56 @@
 """Putting a Trainer, its callbacks and a model back as they were before training.
 
 `load_state_dict` would leave erased data in metrics and plain attributes, and a used Trainer trains no further.
-So the `__dict__` of each object is copied and later put back, which keeps the user's references valid. This leans
-on object internals, and nothing outside this file does.
+So the `__dict__` of each object is copied and later put back, which keeps the user's references valid. That
+holds for parameters too, whose values come from the run's record, and for optimizers that are made outside the model.
 """
 
 import copy
 import gc
+import weakref
 from collections.abc import Iterable
 from typing import Any
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.cli import SaveConfigCallback
+from torch.nn.parameter import is_lazy
 
 from torch_unlearn.errors import UnlearningError
+from torch_unlearn.lightning import _compat
+from torch_unlearn.lightning.repeatable import shapes_of
 
 _State = tuple[object, type, dict[str, Any]]
 
 
 class Snapshot:
-    _states: list[_State]
-    _memo: dict[int, Any]
+    """The state of a Trainer, its callbacks and a model before training.
 
-    def __init__(
-        self, trainer: Trainer, model: LightningModule, pinned: Iterable[object], earlier: "Snapshot | None" = None
-    ) -> None:
-        """`pinned` objects are neither copied nor restored. Objects that `earlier` knows keep the state it has."""
-        callbacks: list[Callback] = trainer.callbacks  # type: ignore[attr-defined]
+    Attributes:
+        shapes: The shapes of the model's tensors at that time.
+    """
+
+    def __init__(self, trainer: Trainer, model: LightningModule, pinned: Iterable[object]) -> None:
+        """`pinned` objects are neither copied nor restored."""
+        callbacks = _compat.callbacks(trainer)
         # These hold terminals and "already saved" flags, and nothing that training depends on.
         inert = [callback for callback in callbacks if isinstance(callback, ProgressBar | SaveConfigCallback)]
         running = (*trainer.loggers, trainer.profiler, trainer.strategy.launcher)  # type: ignore[attr-defined]
-        outside = {id(thing): thing for thing in (*pinned, *inert, *running)}
+        parameters = [tensor for tensor in model.parameters() if not is_lazy(tensor)]
+        outside = {id(thing): thing for thing in (*pinned, *inert, *running, *parameters)}
         owners = [thing for thing in (trainer, *model.modules(), *callbacks) if id(thing) not in outside]
-        known = {id(state[0]): state for state in earlier._states} if earlier else {}
-        self._memo = (earlier._memo if earlier else {}) | outside | {id(owner): owner for owner in owners}
-        self._states = self._copy([known.get(id(owner), (owner, type(owner), vars(owner))) for owner in owners])
+        self.shapes = shapes_of(model)
+        self._trainable = [(tensor, tensor.requires_grad) for tensor in parameters]
+        self._optimizers: list[tuple[weakref.ref[Any], dict[str, Any]]] = []
+        self._memo: dict[int, Any] = outside | {id(owner): owner for owner in owners}
+        self._states = self._copy([(owner, type(owner), vars(owner)) for owner in owners])
+
+    def go_back_to(self, earlier: "Snapshot") -> None:
+        """For the objects that an earlier snapshot knows, take the state that it has. A resumed model has trained."""
+        known = {id(state[0]): state for state in earlier._states}
+        self._states = [known.get(id(state[0]), state) for state in self._states]
+        self._memo = earlier._memo | self._memo
+        self.shapes, self._trainable, self._optimizers = earlier.shapes, earlier._trainable, earlier._optimizers
 
     def _copy(self, states: list[_State]) -> list[_State]:
         try:
@@ -47,6 +62,14 @@ class Snapshot:
                 "torch.nn.utils.parametrizations in place of the old weight_norm and spectral_norm."
             ) from error
 
+    def note_optimizers(self, trainer: Trainer) -> None:
+        """Keep the first state of each optimizer and schedule, for those that the next fit will get again."""
+        self._optimizers = [(known, state) for known, state in self._optimizers if known() is not None]
+        parts: list[Any] = [*trainer.optimizers, *(config.scheduler for config in trainer.lr_scheduler_configs)]
+        for part in parts:
+            if not any(known() is part for known, _ in self._optimizers):
+                self._optimizers.append((weakref.ref(part), copy.deepcopy(part.state_dict(), dict(self._memo))))
+
     def restore(self) -> None:
         for owner, kind, attributes in self._copy(self._states):
             vars(owner).clear()
@@ -54,3 +77,8 @@ class Snapshot:
             object.__setattr__(owner, "__class__", kind)
         # The old optimizer and data loaders sit in reference cycles, and hold what was learned.
         gc.collect()
+        for tensor, is_trainable in self._trainable:
+            tensor.requires_grad_(is_trainable)
+        for known, state in self._optimizers:
+            if (part := known()) is not None:
+                part.load_state_dict(copy.deepcopy(state, dict(self._memo)))

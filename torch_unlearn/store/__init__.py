@@ -1,1 +1,1 @@
-"""What lives on disk: the file formats, atomic writes, the ledger and the steps of a request."""
+"""What lies on disk: the ledger, the index of files, and the formats. Only what needs tensors imports torch."""

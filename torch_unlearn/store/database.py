@@ -1,95 +1,116 @@
-"""The ledger's SQLite file: its schema, its transactions and its lock."""
+"""The ledger's SQLite file: making it, opening it, and its transactions."""
 
-import os
+import io
 import sqlite3
 import threading
-import uuid
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
-
-from filelock import FileLock
+from typing import Any
+from urllib.parse import quote
 
 from torch_unlearn.errors import UnlearningError
+from torch_unlearn.store import files
+from torch_unlearn.store.lock import locked
+from torch_unlearn.store.schema import APPLICATION, TABLES, VERSION
+from torch_unlearn.store.upgrade import upgrade_ledger
 
 NAME = "unlearning.sqlite"
-VERSION = 1
-_APPLICATION = 0x554E4C52
-_SCHEMA = """
-CREATE TABLE ledger (id TEXT NOT NULL);
-CREATE TABLE requests (
-    number INTEGER PRIMARY KEY, dataset TEXT NOT NULL, time TEXT NOT NULL, action TEXT NOT NULL, done TEXT,
-    receipt TEXT NOT NULL, layout TEXT);
-CREATE INDEX pending ON requests (dataset) WHERE done IS NULL;
-CREATE TABLE digests (
-    number INTEGER PRIMARY KEY, expanded INTEGER NOT NULL, ids BLOB NOT NULL, subjects BLOB NOT NULL,
-    owned BLOB NOT NULL, owners BLOB NOT NULL);
-CREATE TABLE layouts (id TEXT PRIMARY KEY, dataset TEXT NOT NULL, checks BLOB NOT NULL);
-CREATE TABLE cores (id TEXT PRIMARY KEY, selected INTEGER NOT NULL, layout TEXT, ids BLOB NOT NULL, subjects BLOB);
-CREATE TABLE files (
-    path TEXT NOT NULL, signature TEXT NOT NULL, dataset TEXT NOT NULL, run TEXT NOT NULL, core TEXT NOT NULL,
-    kind TEXT NOT NULL, ranked INTEGER NOT NULL, weights_only INTEGER NOT NULL, PRIMARY KEY (path, signature));
-"""
+
+
+def _connect(path: Path) -> sqlite3.Connection:
+    # With no host part, the address also suits a path on a Windows share.
+    place = quote(("" if path.as_posix().startswith("/") else "/") + path.as_posix(), errors="surrogateescape")
+    return sqlite3.connect(f"file://{place}?mode=rw", uri=True, timeout=60, isolation_level=None)
+
+
+def ledger_id(path: Path) -> str | None:
+    """The id of the ledger at `path`, or None if no ledger can be read there. Nothing is changed."""
+    try:
+        with closing(_connect(path)) as db:
+            if db.execute("PRAGMA application_id").fetchone()[0] == APPLICATION:
+                return str(db.execute("SELECT id FROM ledger").fetchone()[0])
+    except sqlite3.Error:
+        pass
+    return None
 
 
 class Database:
-    """Holds a connection only during a transaction or under the lock, so it survives forks and copies."""
+    """An SQLite file that is connected only during a transaction or under its lock, so it survives forks and copies.
 
-    def __init__(self, path: Path) -> None:
+    Args:
+        path: The file.
+        new_id: If given, a file that does not exist is made, with this id.
+    """
+
+    def __init__(self, path: Path, new_id: str | None = None) -> None:
         self.path = path
         self._open: dict[int, sqlite3.Connection] = {}
-        try:
-            if not path.exists() or not path.stat().st_size:
-                self._create()
-        except OSError as error:
-            raise UnlearningError(f"Cannot create the ledger {path}: {error}. Choose another with `ledger`.") from error
-        with self.transaction() as db:
-            (application,), (version,) = (
-                db.execute(f"PRAGMA {p}").fetchone() for p in ("application_id", "user_version")
+        if new_id is not None and not path.exists():
+            self._create(new_id)
+        with self._connection():
+            if self._version() < VERSION:
+                with self.lock(), self.transaction() as db:
+                    if self._version() < VERSION:
+                        upgrade_ledger(db, path.parent)
+            self.id: str = self.query("SELECT id FROM ledger")[0][0]
+
+    def _version(self) -> int:
+        if self.query("PRAGMA application_id")[0][0] != APPLICATION:
+            raise UnlearningError(
+                f"{self.path} is empty or is not a torch_unlearn ledger, so earlier erasures are unknown. Restore the "
+                "ledger from a backup, or choose another path with `ledger`. If it is lost, remove this file and "
+                "run `torch-unlearn recover` on a checkpoint."
             )
-            if application != _APPLICATION:
-                raise UnlearningError(f"{path} is not a torch_unlearn ledger. Choose another path with `ledger`.")
-            if version != VERSION:
-                raise UnlearningError(
-                    f"The ledger {path} has format version {version}, and this torch_unlearn reads version {VERSION}. "
-                    "Upgrade torch_unlearn."
-                )
-            self.id: str = db.execute("SELECT id FROM ledger").fetchone()[0]
+        version: int = self.query("PRAGMA user_version")[0][0]
+        if version > VERSION:
+            raise UnlearningError(
+                f"The ledger {self.path} has format version {version}, and this torch_unlearn reads versions up to "
+                f"{VERSION}. Upgrade torch_unlearn."
+            )
+        return version
 
-    def _create(self) -> None:
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        with self.lock():
-            # Digests of short ids can be guessed, so the file is its owner's alone.
-            os.close(os.open(self.path, os.O_CREAT | os.O_WRONLY, 0o600))
-            if self.path.stat().st_size:
-                return
-            self.path.chmod(0o600)
-            with self.transaction() as db:
-                db.executescript(
-                    f"BEGIN; PRAGMA application_id = {_APPLICATION}; PRAGMA user_version = {VERSION}; {_SCHEMA}"
-                    f"INSERT INTO ledger VALUES ('{uuid.uuid4().hex}'); COMMIT;"
-                )
-
-    def datasets(self) -> list[str]:
-        with self.transaction() as db:
-            return [name for (name,) in db.execute("SELECT dataset FROM files UNION SELECT dataset FROM requests")]
-
-    def datasets_with_files(self) -> list[str]:
-        with self.transaction() as db:
-            return [name for (name,) in db.execute("SELECT DISTINCT dataset FROM files")]
+    def _create(self, new_id: str) -> None:
+        """The file appears whole, so an empty one is always a mishap."""
+        with closing(sqlite3.connect(":memory:", isolation_level=None)) as db:
+            db.execute(f"PRAGMA application_id = {APPLICATION}")
+            db.execute(f"PRAGMA user_version = {VERSION}")
+            for table in ("CREATE TABLE ledger (id TEXT NOT NULL)", *TABLES):
+                db.execute(table)
+            db.execute("INSERT INTO ledger VALUES (?)", (new_id,))
+            content = io.BytesIO(db.serialize())
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            with locked(self.path):
+                if not self.path.exists():
+                    files.write(self.path, content)
+        except OSError as error:
+            raise UnlearningError(f"Cannot create {self.path}: {error}. Choose another path with `ledger`.") from error
 
     @contextmanager
     def lock(self) -> Iterator[None]:
-        """Held for the whole of a request or a save. A thread may take it again, and death releases it."""
-        with FileLock(f"{self.path}.lock", mode=0o600, is_singleton=True), ExitStack() as stack:
-            if self.path.exists():
-                stack.enter_context(self._connection())
+        """Held for the whole of a request or a save."""
+        with locked(self.path), self._connection():
             yield
+
+    def query(self, statement: str, *values: object) -> list[Any]:
+        with self._connection() as db, self._explained():
+            return db.execute(statement, values).fetchall()
 
     @contextmanager
     def transaction(self) -> Iterator[sqlite3.Connection]:
-        with self._connection() as db, self._explained(), db:
-            yield db
+        """All or nothing. A transaction inside another is a part of it."""
+        with self._connection() as db, self._explained():
+            if db.in_transaction:
+                yield db
+                return
+            with db:
+                # A commit ends by deleting the journal. Below EXTRA, a power cut can bring that back.
+                db.execute("PRAGMA synchronous = EXTRA")
+                db.execute("PRAGMA fullfsync = ON")
+                db.execute("PRAGMA secure_delete = ON")
+                db.execute("BEGIN IMMEDIATE")
+                yield db
 
     @contextmanager
     def _connection(self) -> Iterator[sqlite3.Connection]:
@@ -98,11 +119,9 @@ class Database:
             yield self._open[thread]
             return
         with self._explained():
-            db = sqlite3.connect(f"{self.path.as_uri()}?mode=rw", uri=True, timeout=60)
-            db.execute("PRAGMA secure_delete = ON")
-        self._open[thread] = db
+            self._open[thread] = _connect(self.path)
         try:
-            yield db
+            yield self._open[thread]
         finally:
             self._open.pop(thread).close()
 
@@ -112,6 +131,6 @@ class Database:
             yield
         except sqlite3.Error as error:
             raise UnlearningError(
-                f"The ledger {self.path} cannot be used: {error}. Check that it is a ledger, that you own it and "
-                "that the disk has room."
+                f"The ledger {self.path} cannot be used: {error}. Check that it is there and is a ledger, that you "
+                "own it and that the disk has room. If it is lost, restore it or see `torch-unlearn recover`."
             ) from error

@@ -1,78 +1,68 @@
-"""Reading checkpoints, recognising files, and writing them so that a crash leaves the old one or the new."""
+"""Recognising files, and writing them so that a crash leaves the old one or the new."""
 
 import contextlib
+import errno
 import hashlib
 import io
 import os
 import shutil
 from pathlib import Path
-from typing import Any, BinaryIO
-
-import torch
+from typing import BinaryIO
 
 from torch_unlearn.errors import UnlearningError
 
+PathLike = str | os.PathLike[str]
+
 STAGING = ".unlearn-staging"
+ZIP_START = b"PK\x03\x04"
 _ZIP_TAIL = 4096
+_NO_FOLDER_SYNC = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EBADF, errno.EACCES, errno.EPERM)
 
 
-def locate(path: str | os.PathLike[str]) -> Path:
+def is_remote(path: PathLike) -> bool:
+    return "://" in os.fspath(path)
+
+
+def locate(path: PathLike) -> Path:
     """An absolute path to the directory entry itself, even if that is a link."""
-    if "://" in os.fspath(path):
+    if is_remote(path):
         raise UnlearningError(f"{path} is remote, where files cannot be replaced atomically. Use a local path.")
     whole = Path(path).expanduser().absolute()
     return whole.parent.resolve() / whole.name
 
 
-def load(path: Path) -> Any:
-    if not path.is_file() or path.suffix == ".safetensors":
-        found = "is a folder" if path.is_dir() else "is an export" if path.exists() else "is no file"
-        raise UnlearningError(f"{path} {found}. Pass the path of a checkpoint, which `torch-unlearn status` lists.")
-    try:
-        return _map(path)
-    except Exception as error:
-        unsafe = "Unsupported global" in str(error)
-        cause = "holds objects that are unsafe to load" if unsafe else "is cut short, damaged or another kind of file"
-        cause = "may not be read by this user" if isinstance(error, PermissionError) else cause
-        raise UnlearningError(f"{path} cannot be read as a checkpoint: it {cause}. It was left as it is.") from error
+def relative(path: Path, folder: Path) -> str:
+    """The way from a folder to a path, or the path itself if it is on another drive."""
+    return os.path.relpath(path, folder).replace(os.sep, "/") if path.anchor == folder.anchor else str(path)
 
 
-def _map(path: Path) -> Any:
-    """torch opens the path once for the index and once for the tensors, so a file replaced meanwhile is read again."""
-    while True:
-        # While the file is held open, no new one can take its inode.
-        with path.open("rb") as held:
-            before = os.fstat(held.fileno())
-            try:
-                checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-            except Exception:
-                if os.path.samestat(before, path.stat()):
-                    raise
-            else:
-                if os.path.samestat(before, path.stat()):
-                    return checkpoint
-
-
-def serialize(checkpoint: dict[str, Any]) -> io.BytesIO:
-    content = io.BytesIO()
-    torch.save(checkpoint, content)
-    return content
+def joined(folder: Path, way: str) -> Path:
+    """The inverse of `relative`."""
+    return Path(os.path.normpath(folder / way))
 
 
 def signature(content: BinaryIO) -> str:
-    """Tells one version of a file from another."""
+    """A short text that tells one version of a file from another."""
     content.seek(0)
-    is_zip = content.read(4) == b"PK\x03\x04"
+    start = content.read(_ZIP_TAIL)
     size = content.seek(0, os.SEEK_END)
-    # torch.save ends with the checksums of its last records, one of which digests the checksums of all the others.
-    content.seek(max(0, size - _ZIP_TAIL) if is_zip else 0)
     digest = hashlib.sha256()
-    while block := content.read(2**20):
-        digest.update(block)
+    if start.startswith(ZIP_START):
+        # torch.save ends with the checksums of its last records, one of which digests those of all the others.
+        content.seek(max(0, size - _ZIP_TAIL))
+        digest.update(content.read())
+    elif b'{\\"stamp\\": ' in start:
+        # An export opens with a stamp that no other file has.
+        digest.update(start)
+    else:
+        content.seek(0)
+        while block := content.read(2**20):
+            digest.update(block)
     return f"{size}:{digest.hexdigest()[:32]}"
 
 
 def signature_at(path: Path) -> str | None:
+    """The signature of the file at `path`, or None if there is none."""
     try:
         with path.open("rb") as content:
             return signature(content)
@@ -81,15 +71,18 @@ def signature_at(path: Path) -> str | None:
 
 
 def partial(path: Path) -> Path:
+    """Where a file is written before it takes its name."""
     return path.with_name(f".{path.name}.partial")
 
 
-def write(path: Path, content: io.BytesIO) -> None:
+def write(path: Path, content: io.BytesIO, private: bool = True) -> None:
+    """Write a file durably. It keeps its predecessor's permissions, and a new `private` one is its owner's alone."""
     path.parent.mkdir(parents=True, exist_ok=True)
     beside = partial(path)
     try:
+        beside.unlink(missing_ok=True)
+        beside.touch(0o600 if private or path.exists() else 0o666)
         with beside.open("wb") as file:
-            _inherit_mode(path, beside)
             file.write(content.getbuffer())
             file.flush()
             os.fsync(file.fileno())
@@ -101,16 +94,17 @@ def write(path: Path, content: io.BytesIO) -> None:
 def move(source: Path, path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     if not source.is_symlink():
-        _inherit_mode(path, source)
+        inherit_permissions(path, source)
     source.replace(path)
     _sync(path.parent)
 
 
-def relink(link: Path, path: Path, target: Path) -> None:
-    """Move a link to `path`, pointing at `target`."""
-    link.unlink()
-    link.symlink_to(os.path.relpath(target, path.parent))
-    move(link, path)
+def link(path: Path, target: Path) -> None:
+    """Make `path` a link to `target`, in place of what is there."""
+    beside = partial(path)
+    beside.unlink(missing_ok=True)
+    beside.symlink_to(relative(target, path.parent))
+    move(beside, path)
 
 
 def remove(path: Path) -> None:
@@ -121,18 +115,27 @@ def remove(path: Path) -> None:
 
 def staging_folder(path: Path) -> Path | None:
     """The folder of an unfinished retraining that `path` lies in."""
+    if STAGING not in str(path):
+        return None
     return next((parent for parent in path.parents if parent.name.startswith(STAGING)), None)
 
 
-def _inherit_mode(old: Path, new: Path) -> None:
-    with contextlib.suppress(FileNotFoundError):
+def inherit_permissions(old: Path, new: Path) -> None:
+    """Give `new` the mode and the group of `old`, as far as there is one and the file system allows."""
+    with contextlib.suppress(OSError):
         shutil.copymode(old, new)
+        if os.name == "posix":
+            os.chown(new, -1, old.stat().st_gid)
 
 
 def _sync(folder: Path) -> None:
-    if os.name == "posix":
+    try:
         descriptor = os.open(folder, os.O_RDONLY)
         try:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+    except OSError as error:
+        # Windows and some network file systems cannot sync a folder.
+        if error.errno not in _NO_FOLDER_SYNC:
+            raise

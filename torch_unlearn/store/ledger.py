@@ -1,195 +1,139 @@
-"""The ledger of one dataset: who was erased, by which request, and in which order the dataset stood."""
+"""The ledger: every request, and the marks of what it erased."""
 
 import hashlib
 import json
 import os
-import sqlite3
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import UTC, datetime
-from itertools import compress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from torch_unlearn.core.ids import Id, encode
+from torch_unlearn.core.ids import Id, encode, mix
 from torch_unlearn.errors import UnlearningError
-from torch_unlearn.store.database import NAME, Database
-from torch_unlearn.store.record import Manifest, Record
+from torch_unlearn.store import files
+from torch_unlearn.store.database import Database
+from torch_unlearn.store.marks import EVERYWHERE, MARK, Digests, Entry, ErasedSet, Kind, Mask, is_in
+from torch_unlearn.store.record import Address
 
-DIGEST = 16
-
-
-def split(blob: bytes) -> list[bytes]:
-    digests: list[bytes] = np.frombuffer(blob, dtype=f"V{DIGEST}").tolist() if blob else []
-    return digests
+# The action of an entry that only adds what a selection has learned about earlier requests.
+NOTE = "note"
 
 
-@dataclass
-class Erased:
-    """Digests of erased ids and subjects.
-
-    `owned` maps the ids that went with a subject to that subject. `subjects` says of each subject whether a
-    dataset was there to list all of its ids.
-    """
-
-    ids: set[bytes] = field(default_factory=set)
-    owned: dict[bytes, bytes] = field(default_factory=dict)
-    subjects: dict[bytes, bool] = field(default_factory=dict)
-
-    def __bool__(self) -> bool:
-        return bool(self.ids or self.subjects)
-
-    def add(self, other: "Erased") -> None:
-        self.ids |= other.ids
-        self.owned |= other.owned
-        self.subjects |= {
-            subject: listed or self.subjects.get(subject, False) for subject, listed in other.subjects.items()
-        }
-
-    def readmit(self, other: "Erased") -> None:
-        self.ids -= other.ids
-        self.owned = {id_: owner for id_, owner in self.owned.items() if owner not in other.subjects}
-        self.subjects = {subject: listed for subject, listed in self.subjects.items() if subject not in other.subjects}
-
-    def survivors(self, core: "Digests") -> list[bool]:
-        keep = [id_ not in self.ids and id_ not in self.owned for id_ in core.ids]
-        if core.subjects is None or not self.subjects:
-            return keep
-        return [kept and subject not in self.subjects for kept, subject in zip(keep, core.subjects, strict=True)]
-
-    def touches(self, core: "Digests") -> bool:
-        return not (
-            self.ids.isdisjoint(core.id_set)
-            and self.owned.keys().isdisjoint(core.id_set)
-            and self.subjects.keys().isdisjoint(core.subject_set)
-        )
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")
 
 
-class Digests:
-    """The digests of some examples' ids and subjects."""
+class Ledger(Database):
+    """The suppression list of a project. It holds keyed digests, and never a name or an example."""
 
-    def __init__(self, ids: list[bytes], subjects: list[bytes] | None) -> None:
-        self.ids, self.subjects = ids, subjects
-        self.id_set, self.subject_set = set(ids), set(subjects or ())
-
-
-class Ledger:
-    def __init__(self, path: Path, dataset: str) -> None:
-        self.database = Database(path)
-        self.path, self.dataset = path, dataset
-        self.lock, self.transaction = self.database.lock, self.database.transaction
-        self._erased, self._read_to = Erased(), 0
-        self._known: tuple[Manifest, Digests] | None = None
-
-    @classmethod
-    def find(cls, record: Record, checkpoint: Path) -> "Ledger | None":
-        """The ledger of a checkpoint. The nearest comes first, so a copied folder uses its own."""
-        recorded = record.ledger
-        name = Path(recorded["absolute"]).name
-        places = [checkpoint.parent / recorded["relative"], *(folder / name for folder in checkpoint.parents)]
-        places += [Path(recorded["absolute"]), checkpoint.parent / NAME]
-        found = [cls(place, record.dataset) for place in dict.fromkeys(p.resolve() for p in places) if place.is_file()]
-        return next((ledger for ledger in found if ledger.database.id == recorded["id"]), next(iter(found), None))
-
-    def address(self, checkpoint: Path) -> dict[str, str]:
-        """What `find` needs."""
-        relative = os.path.relpath(self.path, checkpoint.parent)
-        return {"id": self.database.id, "relative": relative, "absolute": str(self.path)}
-
-    def digest(self, values: Iterable[Id], kind: str = "id") -> list[bytes]:
-        start = hashlib.blake2s(encode(json.dumps([self.database.id, self.dataset, kind])), digest_size=DIGEST)
+    def digest(self, values: Iterable[Id], dataset: str, kind: str) -> Digests:
+        """The digests of some ids, subjects or class names of the dataset of that name."""
+        start = hashlib.blake2s(encode(json.dumps([self.id, dataset, kind])), digest_size=16)
         digests = []
         for value in values:
             state = start.copy()
             state.update(b"%d" % value if type(value) is int else encode(value))
             digests.append(state.digest())
-        return digests
+        return np.frombuffer(b"".join(digests), "<u8")[::2].copy()
 
-    def digests(self, ids: list[Id], subjects: list[Id] | None) -> Digests:
-        return Digests(self.digest(ids), None if subjects is None else self.digest(subjects, "subject"))
+    def content_digests(self, contents: NDArray[np.uint8]) -> Digests:
+        """The ledger's digests of contents, which are hashes already. An unknown one stays 0."""
+        hashes = np.ascontiguousarray(contents).view("<u8")[:, 0]
+        return np.where(hashes == 0, hashes, mix(hashes, int(self.digest([0], "", "content")[0])))
 
-    def core(self, manifest: Manifest) -> Digests:
-        if self._known is None or self._known[0].ids != manifest.ids or self._known[0].subjects != manifest.subjects:
-            self._known = manifest, self.digests(manifest.ids, manifest.subjects)
-        return self._known[1]
+    def address(self, path: Path) -> Address:
+        """What a file that is written now, at `path`, says of this ledger."""
+        number, stamp = (self.query("SELECT number, stamp FROM requests ORDER BY number DESC LIMIT 1") or [(0, "")])[0]
+        return Address(self.id, files.relative(self.path, path.parent), str(self.path), number, stamp)
 
-    def remember(self, manifest: Manifest, digests: Digests) -> None:
-        """Spare `core` the hashing, where the catalogue already has the digests."""
-        self._known = manifest, digests
+    def knows(self, address: Address) -> bool:
+        """Whether the last request that a file reflects is one of this ledger's."""
+        statement = "SELECT 1 FROM requests WHERE number = ? AND stamp = ?"
+        return address.id == self.id and bool(self.query(statement, address.request, address.stamp))
 
-    def shrink(self, manifest: Manifest, keep: list[bool]) -> Manifest:
-        """The manifest of the examples to keep, whose digests then need no second computing."""
-        core, smaller = self.core(manifest), manifest.keeping(keep)
-        subjects = None if core.subjects is None else list(compress(core.subjects, keep))
-        self.remember(smaller, Digests(list(compress(core.ids, keep)), subjects))
-        return smaller
+    def refuse_if_behind(self, address: Address, path: Path) -> None:
+        """Refuse to go on with a ledger that lacks a request which a file reflects."""
+        if not address.request or self.knows(address):
+            return
+        if not self.query("SELECT 1 FROM requests WHERE action = 'recover' AND number > ?", address.request):
+            raise UnlearningError(
+                f"{path} reflects request #{address.request}, which the ledger {self.path} does not have. The ledger "
+                "is older than its files, so erased people could come back. Nothing was changed. Restore the newest "
+                f"ledger or, if that is lost, run `torch-unlearn recover {path}` and send the lost requests again."
+            )
 
-    def erased(self) -> Erased:
-        """All that is erased now, by any process."""
-        for number, action, entry in self._entries("number > ?", self._read_to):
-            (self._erased.readmit if action == "readmit" else self._erased.add)(entry)
-            self._read_to = number
-        return self._erased
+    def has_erasures(self) -> bool:
+        return bool(self.query("SELECT 1 FROM marks LIMIT 1"))
 
-    def pending(self) -> dict[int, Erased]:
-        return {number: entry for number, _, entry in self._entries("done IS NULL")}
-
-    def _entries(self, condition: str, *values: object) -> list[tuple[int, str, Erased]]:
-        with self.transaction() as db:
-            rows = db.execute(
-                "SELECT number, action, expanded, ids, owned, owners, subjects "
-                "FROM requests JOIN digests USING (number) "
-                f"WHERE dataset = ? AND {condition} ORDER BY number",
-                (self.dataset, *values),
-            ).fetchall()
-        entries = []
-        for number, action, expanded, *blobs in rows:
-            ids, owned, owners, subjects = map(split, blobs)
-            owner_of = dict(zip(owned, owners, strict=True))
-            entries.append((number, action, Erased(set(ids), owner_of, dict.fromkeys(subjects, bool(expanded)))))
-        return entries
+    def erased(self, scope: str, selection: str | None = None, since: int = 0) -> ErasedSet:
+        """The marks of a scope from the requests after `since` and, for a `selection`, the contents that count."""
+        rows = self.query(
+            "SELECT marks FROM marks JOIN requests ON number = request "
+            "WHERE request > ? AND (marks.scope = ? OR (marks.scope = ? AND selection != ?))",
+            *(since, scope, EVERYWHERE, selection),
+        )
+        return ErasedSet(np.frombuffer(blob, MARK) for (blob,) in rows)
 
     def log(
         self,
-        db: sqlite3.Connection,
         action: str,
-        entry: Erased,
-        receipt: dict[str, Any],
-        layout: str | None,
-        done: bool,
-    ) -> int:
-        """Add a request. The caller holds the lock."""
-        now = _now()
-        number = db.execute(
-            "INSERT INTO requests VALUES (NULL, ?, ?, ?, ?, ?, ?)",
-            (self.dataset, now, action, now if done else None, json.dumps(receipt), layout),
-        ).lastrowid
-        blobs = [b"".join(part) for part in (entry.ids, entry.subjects, entry.owned, entry.owned.values())]
-        db.execute("INSERT INTO digests VALUES (?, ?, ?, ?, ?, ?)", (number, all(entry.subjects.values()), *blobs))
-        assert number is not None
-        return number
+        scope: str,
+        entry: Entry,
+        counts: Mapping[str, int],
+        done: bool = True,
+        references: Mapping[str, Digests] | None = None,
+        number: int | None = None,
+    ) -> tuple[int, str]:
+        """Add an entry, and return its number and time. `references` gives the causes that each one is for."""
+        time = now()
+        row = (number, os.urandom(8).hex(), scope, entry.selection, time, action, json.dumps(counts))
+        with self.transaction() as db:
+            added = db.execute("INSERT INTO requests VALUES (?, ?, ?, ?, ?, ?, ?, ?)", (*row, time if done else None))
+            number = int(added.lastrowid or 0)
+            marks = [(number, where, np.concatenate(parts).tobytes()) for where, parts in entry.marks.items()]
+            db.executemany("INSERT INTO marks VALUES (?, ?, ?)", marks)
+            tickets = [(number, text, causes.tobytes()) for text, causes in (references or {}).items()]
+            db.executemany("INSERT INTO tickets VALUES (?, ?, ?)", tickets)
+        return number, time
 
-    def complete(self, db: sqlite3.Connection, numbers: Iterable[int]) -> None:
-        db.executemany("UPDATE requests SET done = ? WHERE number = ?", [(_now(), number) for number in numbers])
+    def pending(self) -> dict[int, Entry]:
+        """The requests that are not done, by number."""
+        rows = self.query("SELECT number, selection FROM requests INDEXED BY unfinished WHERE done IS NULL")
+        entries = {number: Entry(selection) for number, selection in rows}
+        for number, entry in entries.items():
+            for scope, blob in self.query("SELECT scope, marks FROM marks WHERE request = ?", number):
+                entry.add(scope, np.frombuffer(blob, MARK))
+        return entries
+
+    def complete(self, numbers: Sequence[int]) -> None:
+        with self.transaction() as db:
+            db.executemany("UPDATE requests SET done = ? WHERE number = ?", [(now(), number) for number in numbers])
+
+    def lift(self, causes: Digests, scope: str | None = None) -> None:
+        """Undo the marks that have one of these causes, in one scope or in all."""
+        with self.transaction() as db:
+            for row, blob in db.execute(
+                "SELECT rowid, marks FROM marks WHERE scope = IFNULL(?, scope)", (scope,)
+            ).fetchall():
+                marks = np.frombuffer(blob, MARK).copy()
+                lifted: Mask = is_in(marks["cause"], causes)
+                if lifted.any():
+                    marks["kind"][lifted] = Kind.LIFTED
+                    db.execute("UPDATE marks SET marks = ? WHERE rowid = ?", (marks.tobytes(), row))
 
     def requests(self) -> list[dict[str, Any]]:
-        with self.transaction() as db:
-            rows = db.execute(
-                "SELECT number, time, action, done, receipt FROM requests WHERE dataset = ? ORDER BY number",
-                (self.dataset,),
-            ).fetchall()
-        return [{"request": n, "time": t, "action": a, "done": done, **json.loads(r)} for n, t, a, done, r in rows]
-
-    def refuse_stale(self, manifest: Manifest, what: str, remedy: str) -> None:
-        erased, core = self.erased(), self.core(manifest)
-        if erased.touches(core):
-            raise UnlearningError(
-                f"{what} still holds {erased.survivors(core).count(False):,} erased example(s), according to "
-                f"{self.path}, so it may not be used. {remedy}"
-            )
-
-
-def _now() -> str:
-    return datetime.now(UTC).isoformat(timespec="seconds")
+        """Every request as plain data, oldest first. Its `reference` is given where it has just one."""
+        references = dict(self.query("SELECT request, reference FROM tickets GROUP BY request HAVING COUNT(*) = 1"))
+        rows = self.query(
+            "SELECT number, IFNULL(name, ''), time, action, done, counts FROM requests "
+            "LEFT JOIN scopes ON scope = scopes.id WHERE action != ? ORDER BY number",
+            NOTE,
+        )
+        return [
+            {"request": number, "dataset": name, "time": time, "action": action, "done": done}
+            | {"reference": references.get(number), **json.loads(counts)}
+            for number, name, time, action, done, counts in rows
+        ]

@@ -1,32 +1,74 @@
 """What a checkpoint says about its core and its run, under the key "torch_unlearn"."""
 
 import dataclasses
-import platform
+import hashlib
+import json
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import compress
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
-import torch
-from torch import Tensor
+from numpy.typing import NDArray
 
-from torch_unlearn import __version__
 from torch_unlearn.core.ids import Id
-from torch_unlearn.core.stored import pack, unpack
 from torch_unlearn.errors import UnlearningError
+from torch_unlearn.store.upgrade import format_1_scope
 
 KEY = "torch_unlearn"
-FORMAT = 1
+FORMAT = 2
+# The bytes in a fingerprint, and in the digest of a content.
+DIGEST_SIZE = 16
+
+Arrays = dict[str, NDArray[Any]]
+
+
+def _pack(value: Any) -> NDArray[np.uint8]:
+    return np.frombuffer(bytearray(json.dumps(value, separators=(",", ":")).encode()), np.uint8)
+
+
+def _unpack(array: NDArray[Any]) -> Any:
+    return json.loads(array.tobytes())
 
 
 @dataclass(frozen=True)
-class Manifest:
-    """The core's examples, in the order of their ids. It is a function of the surviving core and the settings."""
+class Examples:
+    """Some examples, by id, subject and the digest of their content. An unknown content is all zeros."""
 
     ids: list[Id]
     subjects: list[Id] | None
-    labels: Tensor
-    fingerprints: Tensor
+    contents: NDArray[np.uint8]
+
+    def keeping(self, keep: NDArray[np.bool_]) -> Self:
+        flags = keep.tolist()
+        arrays: dict[str, Any] = {name: a[keep] for name, a in vars(self).items() if isinstance(a, np.ndarray)}
+        subjects = None if self.subjects is None else list(compress(self.subjects, flags))
+        return dataclasses.replace(self, ids=list(compress(self.ids, flags)), subjects=subjects, **arrays)
+
+    def state(self) -> Arrays:
+        return {"ids": _pack(self.ids), "subjects": _pack(self.subjects), "contents": self.contents.copy()}
+
+    @classmethod
+    def from_state(cls, state: Arrays) -> "Examples":
+        return Examples(_unpack(state["ids"]), _unpack(state["subjects"]), state["contents"])
+
+
+NO_EXAMPLES = Examples([], None, np.zeros((0, DIGEST_SIZE), np.uint8))
+
+
+@dataclass(frozen=True)
+class Manifest(Examples):
+    """The core's examples, in the order of their ids. It is a function of the surviving core and the settings.
+
+    Attributes:
+        fingerprints: Digests of each input and label as the model gets them, which a retraining checks.
+        classes: Class names by number, where labels are names.
+        sampler: The sampler's frozen settings.
+    """
+
+    labels: NDArray[np.int64]
+    fingerprints: NDArray[np.uint8]
     classes: list[str | None] | None
     sampler: dict[str, Any]
 
@@ -37,94 +79,168 @@ class Manifest:
             names = [name if number in present else None for number, name in enumerate(self.classes)]
             object.__setattr__(self, "classes", names)
 
-    def keeping(self, keep: list[bool]) -> "Manifest":
-        mask = np.array(keep, dtype=bool)
-        return dataclasses.replace(
-            self,
-            ids=list(compress(self.ids, keep)),
-            subjects=None if self.subjects is None else list(compress(self.subjects, keep)),
-            labels=torch.from_numpy(self.labels.numpy()[mask]),
-            fingerprints=torch.from_numpy(self.fingerprints.numpy()[mask]),
-        )
-
-    def copies(self, keep: list[bool]) -> list[Id]:
-        """The examples to keep that are exact copies of one that is to go."""
-        prints = [row.tobytes() for row in self.fingerprints.numpy()]
-        gone = {fingerprint for fingerprint, kept in zip(prints, keep, strict=True) if not kept}
-        return [
-            id_ for id_, fingerprint, kept in zip(self.ids, prints, keep, strict=True) if kept and fingerprint in gone
-        ]
-
-    def state(self) -> dict[str, Tensor]:
-        return {name: value.clone() if isinstance(value, Tensor) else pack(value) for name, value in vars(self).items()}
+    def state(self) -> Arrays:
+        return super().state() | {
+            "labels": self.labels.copy(),
+            "fingerprints": self.fingerprints.copy(),
+            "classes": _pack(self.classes),
+            "sampler": _pack(self.sampler),
+        }
 
     @classmethod
-    def from_state(cls, state: dict[str, Tensor]) -> "Manifest":
-        tensors: dict[str, Any] = {name: state[name].cpu().clone() for name in ("labels", "fingerprints")}
-        return cls(**tensors, **{name: unpack(state[name]) for name in ("ids", "subjects", "classes", "sampler")})
+    def from_state(cls, state: Arrays) -> "Manifest":
+        examples = Examples.from_state(state)
+        return cls(
+            ids=examples.ids,
+            subjects=examples.subjects,
+            contents=examples.contents,
+            labels=state["labels"],
+            fingerprints=state["fingerprints"],
+            classes=_unpack(state["classes"]),
+            sampler=_unpack(state["sampler"]),
+        )
 
 
 @dataclass(frozen=True)
-class Record:
+class Address:
+    """Which ledger a file belongs to, where that was when the file was written, and how far it had come.
+
+    Attributes:
+        request: The number of the last request that the file reflects.
+        stamp: That request's stamp, which tells it from a request of the same number in a copy of the ledger.
+    """
+
+    id: str = ""
+    relative: str = ""
+    absolute: str = ""
+    request: int = 0
+    stamp: str = ""
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> "Address":
+        return cls(state["id"], state["relative"], state["absolute"], int(state["request"]), state["stamp"])
+
+
+@dataclass(frozen=True)
+class RunRecord:
     """A core, and all else that is needed to train on it again.
 
     Attributes:
-        run: Shared by the files of one fit and of its retrainings.
-        dataset: The dataset's name in the ledger.
-        probe: Whether the model is a `LinearProbe`, whose checkpoint can be mended without code or data.
-        selected: The size of the core when it was chosen.
-        layout: Where ids are only positions, the ledger's entry for the order of the dataset.
+        run: Shared by the files of one fit, its retrainings, its resumptions and its reselections.
+        generation: One more with each reselection or resumption.
+        selected_in: The generation in which the core was selected.
+        selected: The size of the core at that time.
+        dataset: The dataset's name.
+        scope: The ledger's id for the dataset.
+        positional: Whether ids are no more than positions.
+        probe: Whether the model is a `LinearProbe`, whose checkpoint can be updated without code or data.
+        validation: The validation examples, where they steer the fit.
         conditions: The versions, device and Trainer settings on which the bits of the weights depend.
         frozen: For a probe, a digest of the tensors outside its head.
-        initial: For another model, its parameters and buffers before training.
+        initial: For a network, its parameters and buffers before training.
         eval_modules: The submodules that were in eval mode before training.
-        ledger: Where the ledger was when the file was written.
+        reads_core: Whether the model reads the core while it is set up. `initial` is then from before that.
     """
 
     manifest: Manifest
     run: str
+    generation: int
+    selected_in: int
+    selected: int
     dataset: str
+    scope: str
+    positional: bool
     probe: bool
     seed: int
-    selected: int
-    layout: str | None
+    num_classes: int
+    validation: Examples = NO_EXAMPLES
     conditions: dict[str, Any] = field(default_factory=dict)
     resumed: bool = False
     frozen: str | None = None
-    initial: dict[str, Tensor] = field(default_factory=dict)
+    initial: dict[str, Any] = field(default_factory=dict)
     eval_modules: list[str] = field(default_factory=list)
-    ledger: dict[str, str] = field(default_factory=dict)
+    reads_core: bool = False
+    ledger: Address = field(default_factory=Address)
 
-    def state(self) -> dict[str, Any]:
-        return {"format": FORMAT} | vars(self) | {"manifest": self.manifest.state()}
+    @property
+    def selection(self) -> str:
+        """The id of the selection that the core comes from."""
+        return f"{self.run}:{self.selected_in}"
+
+    @property
+    def kind(self) -> str:
+        return "probe" if self.probe else "network"
+
+    @cached_property
+    def core_key(self) -> str:
+        """The id of the set of examples that shaped the model."""
+        digest = hashlib.sha256(json.dumps([self.selection, self.manifest.ids, self.validation.ids]).encode())
+        digest.update(self.validation.contents.tobytes())
+        return digest.hexdigest()[:32]
+
+    def keeping(self, keep: NDArray[np.bool_]) -> "RunRecord":
+        """The record of fewer examples. `keep` covers the core, and then the validation examples."""
+        core, validation = np.split(keep, [len(self.manifest.ids)])
+        return dataclasses.replace(
+            self, manifest=self.manifest.keeping(core), validation=self.validation.keeping(validation)
+        )
+
+    def state(self, to_tensor: Callable[[NDArray[Any]], Any]) -> dict[str, Any]:
+        return {
+            "format": FORMAT,
+            "manifest": {name: to_tensor(array) for name, array in self.manifest.state().items()},
+            "validation": {name: to_tensor(array) for name, array in self.validation.state().items()},
+            "ledger": dataclasses.asdict(self.ledger),
+        } | {name: getattr(self, name) for name in _PLAIN_FIELDS}
 
     @classmethod
-    def of(cls, checkpoint: Any, path: object) -> "Record":
-        """The record of a loaded checkpoint."""
+    def of(cls, checkpoint: Any, path: object) -> "RunRecord":
+        """The record of a checkpoint of any format, whose tensors have a `numpy` method."""
         state = checkpoint.get(KEY) if isinstance(checkpoint, dict) else None
         if not isinstance(state, dict) or "state_dict" not in checkpoint:
             raise UnlearningError(
                 f"{path} was not written by a run with UnlearningDataModule and SelectiveSampling, so nothing says "
                 "what it was trained on. It was left as it is: use a checkpoint of such a run."
             )
-        if state.get("format") != FORMAT:
+        if state.get("format") not in range(1, FORMAT + 1):
             raise UnlearningError(
-                f"{path} has format version {state.get('format')!r}, and this torch_unlearn reads version {FORMAT}. "
-                "It was left as it is: upgrade torch_unlearn."
+                f"{path} has format version {state.get('format')!r}, and this torch_unlearn reads versions up to "
+                f"{FORMAT}. It was left as it is: upgrade torch_unlearn."
             )
         try:
-            fields = {name: value for name, value in state.items() if name != "format"}
-            return cls(Manifest.from_state(fields.pop("manifest")), **fields)
+            state = state | {part: _arrays(state[part]) for part in ("manifest", "validation") if part in state}
+            state = _upgrade(state) if state["format"] == 1 else state
+            return cls(
+                manifest=Manifest.from_state(state["manifest"]),
+                validation=Examples.from_state(state["validation"]),
+                ledger=Address.from_state(state["ledger"]),
+                **{name: state[name] for name in _PLAIN_FIELDS},
+            )
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise UnlearningError(f"The unlearning record in {path} is damaged ({error!r}). Use a backup.") from error
 
 
-def environment(device: torch.device) -> dict[str, Any]:
-    """What the bits of a floating-point result depend on, apart from its inputs."""
-    cpu = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
-    return {
-        "torch_unlearn": __version__,
-        "torch": str(torch.__version__),
-        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else f"{device.type} {cpu}",
-        "threads": torch.get_num_threads(),
+_PLAIN_FIELDS = (
+    *("run", "generation", "selected_in", "selected", "dataset", "scope", "positional", "probe", "seed"),
+    *("num_classes", "conditions", "resumed", "frozen", "initial", "eval_modules", "reads_core"),
+)
+
+
+def _arrays(tensors: dict[str, Any]) -> Arrays:
+    return {name: tensor.numpy(force=True) for name, tensor in tensors.items()}
+
+
+def _upgrade(state: dict[str, Any]) -> dict[str, Any]:
+    """A record of format 1 as one of format 2."""
+    manifest = state["manifest"]
+    return state | {
+        "manifest": manifest | {"contents": np.zeros_like(manifest["fingerprints"])},
+        "validation": NO_EXAMPLES.state(),
+        "ledger": state["ledger"] | {"request": 0, "stamp": ""},
+        "num_classes": max(len(_unpack(manifest["classes"]) or ()), int(manifest["labels"].max(initial=-1)) + 1),
+        "reads_core": False,
+        "generation": 0,
+        "selected_in": 0,
+        "scope": format_1_scope(state["dataset"], state["layout"]),
+        "positional": state["layout"] is not None,
     }

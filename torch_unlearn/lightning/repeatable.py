@@ -1,7 +1,7 @@
 """What makes a fit repeatable: its starting weights, and the conditions that its bits depend on."""
 
 import warnings
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import lightning
 import torch
@@ -9,10 +9,10 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 
 from torch_unlearn.errors import UnlearningError, some
-from torch_unlearn.store.record import Record, environment
-
-if TYPE_CHECKING:
-    from torch_unlearn.lightning.datamodule import UnlearningDataModule
+from torch_unlearn.lightning.datasets import Datasets
+from torch_unlearn.requests.learner import differences
+from torch_unlearn.store.record import RunRecord
+from torch_unlearn.store.tensors import environment
 
 _TRAINER_SETTINGS = (
     "world_size",
@@ -25,7 +25,7 @@ _TRAINER_SETTINGS = (
 )
 
 
-def conditions(trainer: Trainer, data: "UnlearningDataModule") -> dict[str, Any]:
+def conditions(trainer: Trainer, data: Datasets) -> dict[str, Any]:
     settings = {name: getattr(trainer, name) for name in _TRAINER_SETTINGS}
     if settings["max_epochs"] is None:
         # What Lightning puts there when the fit starts.
@@ -48,7 +48,7 @@ def _gpu_kernels() -> dict[str, Any]:
     }
 
 
-def check_schedule(trainer: Trainer, data: "UnlearningDataModule", record: Record) -> None:
+def check_schedule(trainer: Trainer, data: Datasets, record: RunRecord) -> None:
     """Refuse to replace a model by one that is trained on another schedule, which is most likely a mistake."""
     before, now = record.conditions, conditions(trainer, data)
     fixed = ["max_epochs", "max_steps", "limit_train_batches"]
@@ -60,51 +60,54 @@ def check_schedule(trainer: Trainer, data: "UnlearningDataModule", record: Recor
             f"batch, multiply batch_size by {before['world_size']}.",
             stacklevel=2,
         )
-    if differing := [f"{name} was {before[name]} and is {now[name]}" for name in fixed if before[name] != now[name]]:
+    if changed := differences(before, {name: now[name] for name in fixed}):
         raise UnlearningError(
-            f"The retraining would not be the run's: {'; '.join(differing)}. Nothing was changed: "
+            f"The retraining would not be the run's: {changed}. Nothing was changed: "
             "use the run's settings, or change them on purpose with a reselection."
         )
 
 
-def changed_hyperparameters(model: LightningModule, checkpoint: dict[str, Any]) -> list[str]:
+def changed_hyperparameters(model: LightningModule, checkpoint: dict[str, Any]) -> str:
     before = checkpoint.get("hyper_parameters", {})
-    shared = [name for name in before if name in model.hparams]
-    return [
-        f"{n} was {before[n]!r} and is {model.hparams[n]!r}"
-        for n in shared
-        if repr(before[n]) != repr(model.hparams[n])
-    ]
+    return differences(before, {name: value for name, value in model.hparams.items() if name in before})
 
 
-def _tensors(model: nn.Module) -> dict[str, Tensor]:
+def tensors_of(model: nn.Module) -> dict[str, Tensor]:
+    """The parameters and buffers that have values."""
     tensors = dict(model.named_parameters()) | dict(model.named_buffers())
     return {name: tensor for name, tensor in tensors.items() if not nn.parameter.is_lazy(tensor)}
 
 
 def starting_point(model: LightningModule) -> dict[str, Any]:
-    """The fields of a `Record` that describe the untrained model."""
+    """The fields of a `RunRecord` that describe the untrained model."""
     return {
-        "initial": {name: tensor.detach().to("cpu", copy=True) for name, tensor in _tensors(model).items()},
+        "initial": {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors_of(model).items()},
         "eval_modules": [name for name, module in model.named_modules() if not module.training],
     }
 
 
-def check_fits(model: LightningModule, record: Record, whole: bool) -> None:
+def check_fits(shapes: dict[str, torch.Size], record: RunRecord, whole: bool) -> None:
     """Refuse a model with a tensor that the run's starting point cannot overwrite, or, if `whole`, without one."""
-    tensors = _tensors(model)
-    wrong = [name for name, tensor in tensors.items() if getattr(record.initial.get(name), "shape", 0) != tensor.shape]
-    if wrong := wrong + [name for name in record.initial if whole and name not in tensors]:
+    wrong = [name for name, shape in shapes.items() if getattr(record.initial.get(name), "shape", None) != shape]
+    if wrong := wrong + [name for name in record.initial if whole and name not in shapes]:
         raise UnlearningError(
             f"The model differs from the one that the run started with, in {some(wrong)}. "
             "Build the same architecture, with any lazy modules not yet initialised."
         )
 
 
-def rewind(model: LightningModule, record: Record) -> None:
+def shapes_of(model: nn.Module) -> dict[str, torch.Size]:
+    return {name: tensor.shape for name, tensor in tensors_of(model).items()}
+
+
+def rewind(model: LightningModule, record: RunRecord) -> None:
     """Give the model the run's starting point, whatever weights it came with."""
     with torch.no_grad():
-        for name, tensor in _tensors(model).items():
-            tensor.copy_(record.initial[name])
+        for name, tensor in tensors_of(model).items():
+            if (start := record.initial.get(name)) is not None:
+                # A Trainer's precision may have cast the tensor since.
+                tensor.data = tensor.data.to(start.dtype)
+                tensor.copy_(start)
+                tensor.grad = None
     for name, module in model.named_modules():
         module.training = name not in record.eval_modules

@@ -1,0 +1,96 @@
+"""Bringing a checkpoint's run back with the objects that the user's `build` gives."""
+
+import contextlib
+import warnings
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from lightning.pytorch import LightningModule, Trainer
+
+from torch_unlearn.checkpoint.opening import Build, Opened
+from torch_unlearn.data.seeding import isolated
+from torch_unlearn.errors import PendingError, UnlearningError
+from torch_unlearn.lightning import repeatable
+from torch_unlearn.lightning.checkpoint_io import GuardedIO
+from torch_unlearn.lightning.datamodule import UnlearningDataModule
+from torch_unlearn.lightning.probe import LinearProbe
+from torch_unlearn.lightning.run import Run
+from torch_unlearn.lightning.saving import silence
+from torch_unlearn.store.checkpoints import Model, load, open_checkpoint
+
+
+class Built(NamedTuple):
+    trainer: Trainer
+    model: LightningModule
+    data: UnlearningDataModule
+
+
+def call_build(build: Build) -> Built:
+    if not callable(build):
+        raise UnlearningError("`build` must be the function itself, not what it returns. Leave out the parentheses.")
+    with isolated():
+        built = build()
+    kinds = (Trainer, LightningModule, UnlearningDataModule)
+    if not (isinstance(built, tuple | list) and len(built) == 3 and all(map(isinstance, built, kinds))):
+        raise UnlearningError(
+            f"`build` must return a Trainer, a LightningModule and an UnlearningDataModule, not {built!r:.200}."
+        )
+    return Built(*built)
+
+
+def build_throwaway(build: Build) -> Built:
+    """New objects for fits that are thrown away, with their logging turned off."""
+    built = call_build(build)
+    if built.data.latest_run is not None:
+        raise UnlearningError(
+            "`build` returned a DataModule that is already in use, and its model would be trained over. "
+            "Have `build` make a new Trainer, model and DataModule."
+        )
+    silence(built.trainer)
+    return built
+
+
+def check_retraining(opened: Opened, built: Built) -> None:
+    """Refuse another schedule than the run's, and warn of other hyperparameters."""
+    repeatable.check_schedule(built.trainer, built.data, opened.record)
+    if changed := repeatable.changed_hyperparameters(built.model, load(opened.path)):
+        warnings.warn(f"The model is retrained with other hyperparameters: {changed}.", stacklevel=2)
+
+
+@contextlib.contextmanager
+def restore_run(opened: Opened, built: Built, writes: bool = True) -> Iterator[Run]:
+    """The checkpoint's run, ready to be fitted again. `build` may have given the very objects that trained it."""
+    trainer, model, data = built
+    if trainer.world_size > 1:
+        raise UnlearningError("A checkpoint is retrained in one process. Have `build` return a Trainer with devices=1.")
+    if opened.record.probe != isinstance(model, LinearProbe):
+        raise UnlearningError(
+            f"{opened.path} holds another kind of model than the {type(model).__name__} from `build`."
+        )
+    before = run, index = data.latest_run, data.index
+    try:
+        if index is None or opened.found is None or index.ledger.path != opened.found.ledger.path:
+            data.index = opened.found
+        if run is None or run.trainer is not trainer or run.model is not model:
+            run = data.latest_run = _new_run(open_checkpoint(opened.path), built, writes)
+        with run.retraining():
+            yield run
+    except UnlearningError as error:
+        if not isinstance(error, PendingError):
+            data.latest_run, data.index = before
+        raise
+
+
+def _new_run(saved: Model, built: Built, writes: bool) -> Run:
+    trainer, model, data = built
+    run = Run(data, trainer, model)
+    run.writes = writes
+    run.take_snapshot(GuardedIO(trainer, data))
+    if saved.record.probe:
+        try:
+            model.load_state_dict(saved.checkpoint["state_dict"])
+        except RuntimeError as error:
+            raise UnlearningError(f"The probe from `build` does not match the checkpoint: {error}") from error
+        model.trainer = trainer
+    run.take(saved.record)
+    return run

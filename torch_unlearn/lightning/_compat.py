@@ -1,0 +1,97 @@
+"""Every use of a private attribute of Lightning or torch. One that has been renamed is refused, never passed over."""
+
+from operator import attrgetter
+from typing import Any
+
+import lightning
+from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
+from lightning.pytorch.loggers import Logger, TensorBoardLogger
+
+from torch_unlearn.errors import UnlearningError
+
+_UPLOAD_SWITCHES = ("_log_model", "_log_model_checkpoints")
+
+
+def _get(owner: object, path: str) -> Any:
+    try:
+        return attrgetter(path)(owner)
+    except AttributeError as error:
+        raise UnlearningError(
+            f"Lightning {lightning.__version__} has no {type(owner).__name__}.{path}, without which torch_unlearn "
+            "cannot keep its guarantee. Install a version of Lightning that torch_unlearn supports."
+        ) from error
+
+
+def _set(owner: object, name: str, value: object) -> None:
+    _get(owner, name)
+    setattr(owner, name, value)
+
+
+def callbacks(trainer: Trainer) -> list[Callback]:
+    """The Trainer's own list of callbacks."""
+    found: list[Callback] = _get(trainer, "callbacks")
+    return found
+
+
+def training_data(trainer: Trainer) -> object:
+    """The DataModule, model or loader that a fit takes its batches from."""
+    return _get(trainer, "fit_loop._data_source.instance")
+
+
+def attached_trainer(model: LightningModule) -> Trainer | None:
+    trainer: Trainer | None = _get(model, "_trainer")
+    return trainer
+
+
+def start_method(trainer: Trainer) -> str:
+    """How a `DDPStrategy` starts its processes."""
+    return str(_get(trainer, "strategy._start_method"))
+
+
+def dump_checkpoint(trainer: Trainer) -> dict[str, Any]:
+    """What `trainer.save_checkpoint` would write. Under `ddp` every rank must ask."""
+    checkpoint: dict[str, Any] = _get(trainer, "_checkpoint_connector.dump_checkpoint")(False)
+    return checkpoint
+
+
+def allow_resuming(trainer: Trainer, allowed: bool) -> None:
+    """Whether the next fit may resume from a file that Lightning finds by itself, as `ckpt_path=None` lets it."""
+    connector = _get(trainer, "_checkpoint_connector")
+    _set(connector, "_ckpt_path", None)
+    _set(connector, "_user_managed", not allowed)
+
+
+def clear_metrics(trainer: Trainer) -> None:
+    _get(trainer, "_logger_connector.reset_metrics")()
+
+
+def validates_by_clock(trainer: Trainer) -> bool:
+    return _get(trainer, "_val_check_time_interval") is not None
+
+
+def validate_by_steps(trainer: Trainer) -> None:
+    _set(trainer, "_val_check_time_interval", None)
+
+
+def restart_batches(trainer: Trainer) -> None:
+    """Draw the epoch's batches anew. After a resume, Lightning drew them before it knew the epoch."""
+    iter(_get(trainer, "fit_loop._data_fetcher"))
+
+
+def attach_data(trainer: Trainer, model: LightningModule, data: LightningDataModule) -> None:
+    """Connect a Trainer, a model and its data, as a fit does."""
+    _get(trainer, "_data_connector.attach_data")(model, datamodule=data)
+    trainer.strategy.connect(model)
+
+
+def before_transfer(model: LightningModule, batch: Any) -> Any:
+    """A batch after the model's or the DataModule's `on_before_batch_transfer`."""
+    return _get(model, "_on_before_batch_transfer")(batch)
+
+
+def may_copy_checkpoints(logger: Logger) -> bool:
+    """Whether a logger is told of each checkpoint, and is not known to leave it alone."""
+    if type(logger).after_save_checkpoint in (Logger.after_save_checkpoint, TensorBoardLogger.after_save_checkpoint):
+        return False
+    switches = [getattr(logger, name) for name in _UPLOAD_SWITCHES if hasattr(logger, name)]
+    return not switches or any(switches)

@@ -1,0 +1,49 @@
+"""The base of the library's own models, which never load a stale file."""
+
+import os
+from pathlib import Path
+from typing import Any, Self
+
+from lightning.pytorch import LightningModule
+
+from torch_unlearn.lightning.blocking import watch
+from torch_unlearn.store import checkpoints, files
+from torch_unlearn.store.finding import find_ledger
+from torch_unlearn.store.index import FileIndex
+from torch_unlearn.store.record import KEY, RunRecord
+
+
+class CheckedModule(LightningModule):
+    """A LightningModule whose `load_from_checkpoint` asks the ledger first."""
+
+    loaded_from: Path | None = None
+
+    @classmethod
+    def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Self:
+        """Lightning's method, for a file that holds no erased example.
+
+        Raises:
+            UnlearningError: If the file is stale, or its ledger is older than it is.
+        """
+        kwargs.setdefault("weights_only", True)
+        if not isinstance(checkpoint_path, str | os.PathLike):
+            return super().load_from_checkpoint(checkpoint_path, *args, **kwargs)
+        path = files.locate(checkpoint_path).resolve()
+        checkpoint, record, index = checkpoints.load(path), None, None
+        if KEY in checkpoint:
+            record = RunRecord.of(checkpoint, path)
+            if (ledger := find_ledger(record.ledger, path)) is not None:
+                index = FileIndex(ledger)
+                index.refuse_stale(record, path)
+        cls.check_arguments(path, checkpoint, kwargs)
+        # What was checked is what is loaded, even if another process replaces the file meanwhile.
+        content = checkpoints.serialize(checkpoints.made_plain(checkpoint))
+        content.seek(0)
+        model: Self = super().load_from_checkpoint(content, *args, **kwargs)
+        model.loaded_from = path
+        watch(model, index, record)
+        return model
+
+    @classmethod
+    def check_arguments(cls, path: Path, checkpoint: dict[str, Any], arguments: dict[str, Any]) -> None:
+        """Refuse arguments with which the checkpoint cannot be loaded."""

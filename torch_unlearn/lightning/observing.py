@@ -1,0 +1,102 @@
+"""Observing what trains the model: its batches, its optimizers and the weights that it starts from."""
+
+import contextlib
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch import Tensor, nn
+
+from torch_unlearn.data.batches import Batches
+from torch_unlearn.errors import UnlearningError, some
+from torch_unlearn.lightning.repeatable import tensors_of
+from torch_unlearn.store import checkpoints
+from torch_unlearn.store.index import FileIndex
+from torch_unlearn.store.tensors import all_weight_digests, find_trained, note_trained, weight_digests
+
+# What the fits of this process made of each model, whichever ledger they had.
+_produced: weakref.WeakKeyDictionary[nn.Module, set[int]] = weakref.WeakKeyDictionary()
+
+
+def of_training_loader(loader: Any, own: Any) -> list[str]:
+    if (loader[0] if isinstance(loader, list | tuple) and len(loader) == 1 else loader) is own:
+        return []
+    return [
+        "The training batches do not come from the DataModule's own loader, so examples outside the core could train "
+        "the model. Have train_dataloader return super().train_dataloader(), and use `train_transform` or `collate_fn`."
+    ]
+
+
+def of_validation_loader(loader: Any) -> list[str]:
+    loaders = loader if isinstance(loader, list | tuple) else [loader]
+    if all(isinstance(getattr(part, "dataset", None), Batches) for part in loaders):
+        return []
+    return [
+        "Validation steers this fit, and its batches do not come from the DataModule's own loader, so erased examples "
+        "could not be left out. Pass the examples as `val_dataset`."
+    ]
+
+
+def of_optimizers(trainer: Trainer, model: LightningModule) -> list[str]:
+    problems, own = [], {id(parameter) for parameter in model.parameters()}
+    for optimizer in trainer.optimizers:
+        name = type(optimizer).__name__
+        if any(id(parameter) not in own for group in optimizer.param_groups for parameter in group["params"]):
+            problems.append(
+                f"{name} steps tensors that are not the model's parameters, which a retraining could not reset. "
+                "Make them attributes of the model, and make the optimizer in configure_optimizers."
+            )
+        if any(state and float(state.get("step", 1)) for state in optimizer.state.values()):
+            problems.append(f"{name} has already taken steps, and remembers their data. Make a new one.")
+    return problems
+
+
+def of_weights(index: FileIndex, module: nn.Module | None, role: str) -> list[str]:
+    """The problem of a model or an encoder that has weights which a fit produced."""
+    if module is None:
+        return []
+    tensors, produced = tensors_of(module), _produced.get(module, set())
+    _note_format_1(index)
+    trained = find_trained(index.ledger, tensors)
+    trained = trained or [name for name, tensor in tensors.items() if produced and weight_digests(tensor) & produced]
+    if not trained:
+        return []
+    return [
+        f"The {role} has already trained on the data: a fit produced its {some(trained, 3)}, and no retraining could "
+        "take a person out of those. Start from fresh or public weights, or go on with fit(..., ckpt_path=...). "
+        "If they come from data that is never erased, train them under a `ledger` of their own."
+    ]
+
+
+def _note_format_1(index: FileIndex) -> None:
+    """Format 1 noted no weights, so they are taken from its checkpoints, once."""
+    for file in index.unnoted():
+        with contextlib.suppress(UnlearningError):
+            checkpoint, record = checkpoints.open_checkpoint(file.path)
+            produced = all_weight_digests(checkpoint["state_dict"].values()) - all_weight_digests(
+                record.initial.values()
+            )
+            note_trained(index.ledger, produced)
+        index.mark_noted(file)
+
+
+class WeightLog:
+    """Notes in the ledger the weights that one fit produces. It is made at the fit's first step."""
+
+    def __init__(self, index: FileIndex, model: nn.Module) -> None:
+        self.index, self.model = index, model
+        self._known = all_weight_digests(tensors_of(model).values())
+
+    def note(self, more: Iterable[Any] = ()) -> None:
+        """Note the model's weights, and those in `more`, such as an average of them."""
+        tensors = list(tensors_of(self.model).values())
+        apply_to_collection(list(more), Tensor, tensors.append)
+        distinct = {
+            (tensor.device, tensor.data_ptr(), tensor.shape): tensor for tensor in tensors if not tensor.is_sparse
+        }
+        if new := all_weight_digests(distinct.values()) - self._known:
+            note_trained(self.index.ledger, new)
+            self._known |= new
+            _produced.setdefault(self.model, set()).update(new)

@@ -1,0 +1,31 @@
+"""The user's choice of how a core is selected."""
+
+from lightning.pytorch import Callback, Trainer
+from torch import nn
+
+from torch_unlearn.core.limits import check_count
+from torch_unlearn.core.samplers import GeneralBBQ, Sampler, resolve
+from torch_unlearn.errors import UnlearningError
+from torch_unlearn.lightning import _compat
+
+
+class Sampling(Callback):
+    """The settings of `SelectiveSampling`, whose docstring has the arguments."""
+
+    def __init__(
+        self, sampler: Sampler | None = None, encoder: nn.Module | None = None, seed: int | None = None
+    ) -> None:
+        self.sampler = GeneralBBQ() if sampler is None else sampler
+        resolve(self.sampler, 1)
+        self.encoder = encoder
+        self.seed: int = getattr(self.sampler, "seed", 0) if seed is None else seed
+        check_count(self.seed, "The seed", least=0)
+
+
+def sampling_of(trainer: Trainer) -> Sampling:
+    found = [callback for callback in _compat.callbacks(trainer) if isinstance(callback, Sampling)]
+    if len(found) > 1:
+        raise UnlearningError(f"The Trainer has {len(found)} SelectiveSampling callbacks. Keep one.")
+    if not found:
+        raise UnlearningError("UnlearningDataModule needs a core. Add SelectiveSampling() to the Trainer's callbacks.")
+    return found[0]

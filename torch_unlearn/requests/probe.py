@@ -1,0 +1,97 @@
+"""The learner of a `LinearProbe`. It needs neither Lightning, the encoder nor the dataset."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_unlearn.core.classifier import CoreSetClassifier
+from torch_unlearn.core.ids import keys
+from torch_unlearn.core.stored import unpack
+from torch_unlearn.requests.learner import CoreRows, expect_conditions
+from torch_unlearn.store.checkpoints import Model
+from torch_unlearn.store.heads import frozen_digest, head_state, holds_a_head, load_head, with_head
+from torch_unlearn.store.index import TrackedFile
+from torch_unlearn.store.record import RunRecord
+from torch_unlearn.store.tensors import environment, state_digest
+
+CPU = torch.device("cpu")
+
+
+class ProbeLearner:
+    """A probe's head, which forgets by subtracting rows from its statistics.
+
+    Args:
+        checkpoint: Gives the checkpoint around the head.
+        device: Where the head is solved.
+    """
+
+    best: Path | None = None
+
+    def __init__(
+        self,
+        head: CoreSetClassifier,
+        record: RunRecord,
+        checkpoint: Callable[[], dict[str, Any]] = dict,
+        device: torch.device = CPU,
+    ) -> None:
+        self.head, self.record, self.checkpoint, self.device = head, record, checkpoint, device
+
+    @classmethod
+    def of(cls, model: Model) -> "ProbeLearner":
+        """The learner of a loaded checkpoint."""
+        head = load_head(model.checkpoint)
+        return cls(head, model.record, lambda: with_new_head(model.checkpoint, head.state_dict()))
+
+    def check(self, record: RunRecord | None) -> None:
+        """A head can always be refitted."""
+
+    def refit(self, record: RunRecord, rows: CoreRows | None = None, old: Sequence[TrackedFile] = ()) -> list[Path]:
+        head, home, manifest = self.head, self.head.device, record.manifest
+        if rows is not None:
+            labels = torch.tensor(manifest.labels, device=home)
+            head.fit_core(rows.rows.to(home), labels, manifest.ids, manifest.sampler, rows.num_classes)
+        elif erased := head.core.slots.keys() - keys(manifest.ids):
+            head.remove(list(erased))
+        if {home.type, self.device.type} != {"cpu"}:
+            # Between calls Lightning keeps a model on the CPU, which rounds otherwise. Asking for the state solves it.
+            head.to(self.device).state_dict()
+            head.to(home)
+        self.record = dataclasses.replace(record, conditions=environment(self.device))
+        return []
+
+    def verify(self, checkpoint: dict[str, Any]) -> bool:
+        state, manifest = checkpoint["state_dict"], self.record.manifest
+        head = head_state(state)
+        on_gpu = torch.cuda.is_available() and not self.record.conditions["device"].startswith("cpu")
+        fresh = ProbeLearner(self.head.to("cuda" if on_gpu else "cpu"), self.record, device=self.head.device)
+        try:
+            if unpack(head["ids"]) != manifest.ids or frozen_digest(state) != self.record.frozen:
+                return False
+            fresh.refit(self.record, CoreRows(head["rows"], len(head["sums"])))
+            refitted = fresh.head.state_dict()
+        except torch.OutOfMemoryError:
+            raise
+        except (KeyError, ValueError, IndexError, RuntimeError):
+            return False
+        # The integers are the same on every machine, so they can prove a file wrong anywhere.
+        if _integers(refitted) != _integers(head):
+            return False
+        if state_digest(refitted) == state_digest(head):
+            return True
+        expect_conditions(self.record, fresh.record.conditions)
+        return False
+
+
+def _integers(tensors: Mapping[str, Tensor]) -> str:
+    return state_digest({name: tensor for name, tensor in tensors.items() if not tensor.is_floating_point()})
+
+
+def with_new_head(checkpoint: dict[str, Any], head: Mapping[str, Tensor]) -> dict[str, Any]:
+    """A probe's checkpoint with another head, and without the old one's scores or any copy of it."""
+    kept = {name: value for name, value in checkpoint.items() if name == "state_dict" or not holds_a_head(value)}
+    emptied: dict[str, Any] = {"callbacks": {}} if "callbacks" in checkpoint else {}
+    return kept | emptied | {"state_dict": with_head(checkpoint["state_dict"], head)}
