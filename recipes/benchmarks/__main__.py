@@ -12,13 +12,14 @@ from pathlib import Path
 import torch
 from sklearn.exceptions import ConvergenceWarning
 
-from recipes.benchmarks import accuracy, attack, capacity, costs, networks, people, scale
+from recipes.benchmarks import accuracy, attack, capacity, costs, history, networks, people, scale
 from recipes.benchmarks.shared import Data
 from torch_unlearn.cli.demo import quiet_lightning
 
 SECTIONS = {
     "accuracy": lambda data, options: accuracy.run(data.all_features(), options.seeds),
     "costs": lambda data, options: costs.run(data.features("Fashion-MNIST", "ResNet-18")),
+    "history": lambda data, options: history.run(),
     "capacity": lambda data, options: capacity.run(data.all_features("ResNet-18"), options.seeds),
     "attack": lambda data, options: attack.run(data.all_features("ResNet-18"), options.seeds),
     "networks": lambda data, options: networks.run(data, options.seeds),

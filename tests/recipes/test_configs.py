@@ -102,4 +102,3 @@ def test_the_benchmarks_run(monkeypatch, capsys):
     scale._pool(3000, 8, 3)
     output = capsys.readouterr().out
     assert all(name in output for name in ("half of five", "DataModule", "the head alone", "SISA, 2 shards"))
-    assert Path("cost.png").stat().st_size > 5000

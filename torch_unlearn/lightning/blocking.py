@@ -64,7 +64,7 @@ def unblock(model: nn.Module) -> None:
         on_load.remove()
 
 
-def _is_blocked(model: nn.Module) -> bool:
+def is_blocked(model: nn.Module) -> bool:
     return model in _refusals and bool(_refusals[model][0].handles)
 
 
@@ -90,7 +90,7 @@ def block_if_stale(model: nn.Module) -> None:
 
 def _stop_stale_models(ledger: Path, ledger_id: str) -> None:
     for model, (index, _) in list(_watched.items()):
-        if (index.ledger.path, index.ledger.id) == (ledger, ledger_id) and not _is_blocked(model):
+        if (index.ledger.path, index.ledger.id) == (ledger, ledger_id) and not is_blocked(model):
             block_if_stale(model)
 
 

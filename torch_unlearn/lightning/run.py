@@ -15,7 +15,7 @@ from torch_unlearn.data.seeding import remember_random_state, seed_all
 from torch_unlearn.data.source import Source
 from torch_unlearn.errors import UnlearningError
 from torch_unlearn.lightning import _compat, leaks, observing, preflight, repeatable
-from torch_unlearn.lightning.blocking import block, block_if_stale, unblock, watch
+from torch_unlearn.lightning.blocking import block, block_if_stale, is_blocked, unblock, watch
 from torch_unlearn.lightning.datasets import Datasets
 from torch_unlearn.lightning.fit import NetworkFit
 from torch_unlearn.lightning.learner import NetworkLearner
@@ -293,16 +293,18 @@ class Run:
         if self.is_busy:
             raise UnlearningError("The Trainer is in the middle of a fit. Send the request when it has returned.")
         has_moved = self.folder.is_dir() and self.folder != Path.cwd()
+        has_failed = True
         self._settle(State.RETRAINING)
         try:
             with contextlib.chdir(self.folder) if has_moved else contextlib.nullcontext():
                 yield
+            has_failed = False
         finally:
             is_behind = isinstance(self.learner, NetworkLearner) and self.learner.is_behind
             self._settle(State.PENDING if is_behind else State.READY)
             if is_behind:
                 block(self.model, _PENDING)
-            else:
+            elif has_failed or is_blocked(self.model):
                 block_if_stale(self.model)
 
     @contextlib.contextmanager

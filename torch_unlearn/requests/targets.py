@@ -59,6 +59,8 @@ def make_entry(ledger: Ledger, scope: Scope, selection: str, ids: Names, subject
             ("id", ids, link.ids, Kind.ID, Kind.UNREAD_ID),
             ("subject", subjects, link.subjects, Kind.SUBJECT, Kind.UNREAD_SUBJECT),
         ):
+            if not part.names:
+                continue
             other, causes = link.other, part.causes
             if match is Match.NO:
                 marks = make_marks(np.where(part.is_read, Kind.FOREIGN, Kind.UNREAD_FOREIGN), causes, causes)
@@ -67,7 +69,7 @@ def make_entry(ledger: Ledger, scope: Scope, selection: str, ids: Names, subject
             digests = part.digests if other.name == scope.name else ledger.digest(part.names, other.name, what)
             kinds = np.where(part.is_read, read, unread) if match is Match.YES else Kind.DOUBT
             entry.add(other.id, make_marks(kinds, digests, causes))
-            if match is Match.YES and (part is subjects or not scope.positional):
+            if match is Match.YES and part.is_unchecked.any() and (part is subjects or not scope.positional):
                 unchecked = list(compress(part.names, part.is_unchecked))
                 loose = loose_digests(ledger, unchecked, digests[part.is_unchecked], other.name, what)
                 entry.add(other.id, make_marks(Kind.NEAR, loose, causes[part.is_unchecked]))

@@ -2,6 +2,7 @@
 
 import io
 import os
+from collections import OrderedDict
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -49,8 +50,18 @@ def serialize(checkpoint: dict[str, Any]) -> io.BytesIO:
     return content
 
 
+def _is_plain(value: Any) -> bool:
+    if type(value) in (dict, OrderedDict):
+        return _is_plain([*value, *value.values()])
+    if type(value) in (list, tuple):
+        return all(map(_is_plain, value))
+    return type(value) in (torch.Tensor, str, int, float, bool, type(None))
+
+
 def unsafe_types(value: Any) -> list[str]:
     """The types in a value that would keep a checkpoint from loading with weights_only=True."""
+    if _is_plain(value):
+        return []
     try:
         # The values of tensors do not matter here, and may be large.
         content = serialize({"value": apply_to_collection(value, torch.Tensor, lambda _: 0, allow_frozen=True)})

@@ -94,13 +94,13 @@ class Database:
             yield
 
     def query(self, statement: str, *values: object) -> list[Any]:
-        with self._connection() as db, self._explained():
+        with self._connection() as db:
             return db.execute(statement, values).fetchall()
 
     @contextmanager
     def transaction(self) -> Iterator[sqlite3.Connection]:
         """All or nothing. A transaction inside another is a part of it."""
-        with self._connection() as db, self._explained():
+        with self._connection() as db:
             if db.in_transaction:
                 yield db
                 return
@@ -115,22 +115,17 @@ class Database:
     @contextmanager
     def _connection(self) -> Iterator[sqlite3.Connection]:
         """This thread's open connection, or a new one for the time being."""
-        if (thread := threading.get_ident()) in self._open:
-            yield self._open[thread]
-            return
-        with self._explained():
-            self._open[thread] = _connect(self.path)
+        thread = threading.get_ident()
+        is_new = thread not in self._open
         try:
+            if is_new:
+                self._open[thread] = _connect(self.path)
             yield self._open[thread]
-        finally:
-            self._open.pop(thread).close()
-
-    @contextmanager
-    def _explained(self) -> Iterator[None]:
-        try:
-            yield
         except sqlite3.Error as error:
             raise UnlearningError(
                 f"The ledger {self.path} cannot be used: {error}. Check that it is there and is a ledger, that you "
                 "own it and that the disk has room. If it is lost, restore it or see `torch-unlearn recover`."
             ) from error
+        finally:
+            if is_new and thread in self._open:
+                self._open.pop(thread).close()

@@ -93,7 +93,7 @@ class Ledger(Database):
         with self.transaction() as db:
             added = db.execute("INSERT INTO requests VALUES (?, ?, ?, ?, ?, ?, ?, ?)", (*row, time if done else None))
             number = int(added.lastrowid or 0)
-            marks = [(number, where, np.concatenate(parts).tobytes()) for where, parts in entry.marks.items()]
+            marks = [(number, where, ErasedSet(parts).marks.tobytes()) for where, parts in entry.marks.items()]
             db.executemany("INSERT INTO marks VALUES (?, ?, ?)", marks)
             tickets = [(number, text, causes.tobytes()) for text, causes in (references or {}).items()]
             db.executemany("INSERT INTO tickets VALUES (?, ?, ?)", tickets)

@@ -18,6 +18,7 @@ Mask = NDArray[np.bool_]
 ID, SUBJECT, CONTENT, LOOSE_ID, LOOSE_SUBJECT, LABEL = COLUMNS = range(6)
 # Content means the same in every dataset, so its marks stand under no scope.
 EVERYWHERE = ""
+_FEW = 8
 MARK = np.dtype([("digest", "<u8"), ("cause", "<u8"), ("kind", "u1")])
 
 
@@ -38,6 +39,13 @@ class Kind(IntEnum):
 
 
 NAMES = (Kind.ID, Kind.UNREAD_ID, Kind.SUBJECT, Kind.UNREAD_SUBJECT)
+_KINDS_BY_COLUMN = {
+    ID: (Kind.ID, Kind.UNREAD_ID),
+    SUBJECT: (Kind.SUBJECT, Kind.UNREAD_SUBJECT),
+    CONTENT: (Kind.CONTENT,),
+    LOOSE_ID: (Kind.NEAR,),
+    LOOSE_SUBJECT: (Kind.NEAR,),
+}
 
 
 class Doubt(Enum):
@@ -65,11 +73,20 @@ def causes_of(digests: Digests, scope: str) -> Digests:
 
 
 def is_in(values: Digests, known: Digests) -> Mask:
-    """numpy.isin, without sorting the longer of the two."""
-    if not len(known):
-        return np.zeros(values.shape, dtype=bool)
-    known = np.sort(known)
-    found: Mask = known.take(known.searchsorted(values), mode="clip") == values
+    """numpy.isin, without sorting the longer of the two. Most requests compare a few digests with a whole core."""
+    if len(known) > 4 * values.size:
+        known = known[is_in(known, values.ravel())]
+    if len(known) <= _FEW:
+        found = np.zeros(values.shape, dtype=bool)
+        for digest in known:
+            found |= values == digest
+        return found
+    # The low bits rule most values out, which is far quicker than a search.
+    has_low_bits = np.zeros(2**16, dtype=bool)
+    has_low_bits[known.astype(np.uint16)] = True
+    found = has_low_bits.take(values.astype(np.uint16))
+    known, candidates = np.sort(known), values[found]
+    found[found.copy()] = known.take(known.searchsorted(candidates), mode="clip") == candidates
     return found
 
 
@@ -77,7 +94,8 @@ class ErasedSet:
     """Marks that apply to one scope."""
 
     def __init__(self, parts: Iterable[NDArray[Any]] = ()) -> None:
-        self.marks = np.concatenate([np.empty(0, MARK), *parts])
+        # NumPy joins bytes far faster than it joins records.
+        self.marks = np.frombuffer(b"".join(part.tobytes() for part in parts), MARK)
 
     def __or__(self, other: "ErasedSet") -> "ErasedSet":
         return ErasedSet([self.marks, other.marks])
@@ -85,7 +103,7 @@ class ErasedSet:
     def of(self, *kinds: Kind) -> NDArray[Any]:
         wanted = np.zeros(256, dtype=bool)
         wanted[list(kinds)] = True
-        return self.marks[wanted[self.marks["kind"]]]
+        return self.marks.compress(wanted[self.marks["kind"]])
 
     def causes(self, digests: Digests, *kinds: Kind) -> Digests:
         """For each digest, the cause of a mark of it that has one of these kinds, or 0."""
@@ -98,22 +116,21 @@ class ErasedSet:
 
     def matching(self, table: Digests) -> NDArray[Any]:
         """The marks that name an example of a table."""
-        exact, near = self.of(*NAMES, Kind.CONTENT), self.of(Kind.NEAR)
-        exact = exact[is_in(exact["digest"], table[:, [ID, SUBJECT, CONTENT]].ravel())]
-        return np.concatenate([exact, near[is_in(near["digest"], table[:, [LOOSE_ID, LOOSE_SUBJECT]].ravel())]])
+        return ErasedSet(marks[is_in(marks["digest"], table[:, column])] for column, marks in self._by_column()).marks
 
     def holds(self, table: Digests) -> Mask:
         """For each example of a table, whether it is erased."""
         found = np.zeros(len(table), dtype=bool)
-        for kinds, columns in (
-            ((Kind.ID, Kind.UNREAD_ID), [ID]),
-            ((Kind.SUBJECT, Kind.UNREAD_SUBJECT), [SUBJECT]),
-            ((Kind.CONTENT,), [CONTENT]),
-            ((Kind.NEAR,), [LOOSE_ID, LOOSE_SUBJECT]),
-        ):
-            if len(marks := self.of(*kinds)):
-                found |= is_in(table[:, columns], marks["digest"]).any(1)
+        for column, marks in self._by_column():
+            found |= is_in(table[:, column], marks["digest"])
         return found
+
+    def _by_column(self) -> list[tuple[int, NDArray[Any]]]:
+        """The marks that each column of a table is to be compared with, where there are any."""
+        present = set(np.flatnonzero(np.bincount(self.marks["kind"])).tolist())
+        return [
+            (column, self.of(*kinds)) for column, kinds in _KINDS_BY_COLUMN.items() if not present.isdisjoint(kinds)
+        ]
 
     def unread(self, kind: Kind, settled_by: Kind) -> NDArray[Any]:
         """The marks of a kind that no later reading of the dataset has settled."""

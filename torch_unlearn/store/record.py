@@ -40,6 +40,10 @@ class Examples:
     subjects: list[Id] | None
     contents: NDArray[np.uint8]
 
+    @cached_property
+    def digest(self) -> bytes:
+        return hashlib.sha256(json.dumps(self.ids).encode() + self.contents.tobytes()).digest()
+
     def keeping(self, keep: NDArray[np.bool_]) -> Self:
         flags = keep.tolist()
         arrays: dict[str, Any] = {name: a[keep] for name, a in vars(self).items() if isinstance(a, np.ndarray)}
@@ -171,12 +175,10 @@ class RunRecord:
     def kind(self) -> str:
         return "probe" if self.probe else "network"
 
-    @cached_property
+    @property
     def core_key(self) -> str:
         """The id of the set of examples that shaped the model."""
-        digest = hashlib.sha256(json.dumps([self.selection, self.manifest.ids, self.validation.ids]).encode())
-        digest.update(self.validation.contents.tobytes())
-        return digest.hexdigest()[:32]
+        return hashlib.sha256(self.selection.encode() + self.manifest.digest + self.validation.digest).hexdigest()[:32]
 
     def keeping(self, keep: NDArray[np.bool_]) -> "RunRecord":
         """The record of fewer examples. `keep` covers the core, and then the validation examples."""
