@@ -13,7 +13,8 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from torch_unlearn import PretrainedEncoder, vision_dataset
-from torch_unlearn.data.encoders import BuiltinEncoder, encode, image_tensor
+from torch_unlearn.data.encoders import BuiltinEncoder, encode
+from torch_unlearn.data.pixels import image_tensor
 
 # Training inputs and labels, then test inputs and labels.
 Split = tuple[Tensor, Tensor, Tensor, Tensor]

@@ -18,7 +18,8 @@ from torch_unlearn import (
     UnlearningError,
     vision_dataset,
 )
-from torch_unlearn.data.encoders import BuiltinEncoder, image_tensor
+from torch_unlearn.data.encoders import BuiltinEncoder
+from torch_unlearn.data.pixels import image_tensor
 
 
 @pytest.mark.parametrize(

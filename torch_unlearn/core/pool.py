@@ -135,14 +135,14 @@ def check_finite(rows: Tensor, ids: list[Id]) -> None:
         )
 
 
-def seating(hashes: NDArray[np.uint64]) -> NDArray[np.int64]:
-    """A (batches, BATCH) table of positions, with -1 for an empty seat.
+def seating(hashes: NDArray[np.uint64], size: int = BATCH) -> NDArray[np.int64]:
+    """A (batches, size) table of positions, with -1 for an empty seat.
 
     Floating-point kernels can round differently with the shape of a batch and with a row's place in it. Here the
     shape is fixed and an example's seat follows from its id, so its result cannot depend on the other examples.
     """
-    seats = (mix(hashes, 0) % np.uint64(BATCH)).astype(np.int64)
-    table = np.full((np.bincount(seats, minlength=1).max(), BATCH), -1)
+    seats = (mix(hashes, 0) % np.uint64(size)).astype(np.int64)
+    table = np.full((np.bincount(seats, minlength=1).max(), size), -1)
     table[turns(seats), seats] = np.arange(len(seats))
     return table
 

@@ -1,21 +1,27 @@
 """Batches whose order and augmentation depend on the seed, the ids and the epoch, and on nothing else."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL.Image import Image
-from torch.utils.data import Dataset, DistributedSampler, default_collate
+from torch.utils.data import Dataset, DistributedSampler
 
 from torch_unlearn.core.group import Group
 from torch_unlearn.core.ids import Id, mix
 from torch_unlearn.data.classes import Numbering
-from torch_unlearn.data.encoders import Encoder, image_tensor, prepare
-from torch_unlearn.data.rows import Rows, places
+from torch_unlearn.data.photos import read_photos
+from torch_unlearn.data.pixels import image_tensor
+from torch_unlearn.data.preparation import Preparation, stack
+from torch_unlearn.data.rows import Label, Rows, naming
 from torch_unlearn.data.seeding import SeededCalls
-from torch_unlearn.errors import UnlearningError
+
+_REMEDY = (
+    "Give images one size and colour mode, as ImageFolder(size=...) or a transform does, remove columns that the "
+    "model does not read, or pass a `collate_fn`."
+)
 
 
 class EpochBatch(NamedTuple):
@@ -28,19 +34,6 @@ class EpochBatch(NamedTuple):
 def epoch_hashes(hashes: NDArray[np.uint64], seed: int, epoch: int) -> NDArray[np.uint64]:
     """A hash of each example for one epoch. Sorting them gives the epoch's order."""
     return mix(mix(hashes, seed), epoch)
-
-
-def _stack(rows: list[Any], what: str = "Some examples") -> Any:
-    """Collate rows as torch does, and name the column that cannot be stacked."""
-    try:
-        return default_collate(rows)
-    except (RuntimeError, TypeError) as error:
-        for column in rows[0] if isinstance(rows[0], Mapping) else ():
-            _stack([row[column] for row in rows], f"Some values of {column!r}")
-        raise UnlearningError(
-            f"{what} cannot share a batch: {error}\nGive images one size and colour mode, as ImageFolder(size=...) or "
-            "a transform does, remove columns that the model does not read, or pass a `collate_fn`."
-        ) from error
 
 
 @dataclass
@@ -56,7 +49,7 @@ class Batches(Dataset[Any]):
         seed: The run's seed.
         transform: Applied to each input.
         collate: Joins rows into a batch, in place of torch's default.
-        encoder: With one, a row is an input that is prepared for it, and a label.
+        preparation: With one, a row is an input that is prepared for an encoder, and a label.
     """
 
     rows: Rows
@@ -67,7 +60,7 @@ class Batches(Dataset[Any]):
     seed: int = 0
     transform: Callable[[Any], Any] | None = None
     collate: Callable[[list[Any]], Any] | None = None
-    encoder: Encoder | None = None
+    preparation: Preparation | None = None
     _reading: SeededCalls = field(init=False)
     _collating: SeededCalls = field(init=False)
 
@@ -81,31 +74,43 @@ class Batches(Dataset[Any]):
     def __getitem__(self, item: int | EpochBatch) -> Any:
         if isinstance(item, EpochBatch):
             return self.__getitems__(item.slots, item.epoch)
-        return self._reading.map(self._row, [item], self._seeds([item], 0))[0]
+        return self._rows([item], self._seeds([item], 0))[0]
 
     def __getitems__(self, slots: list[int], epoch: int = 0) -> Any:
         seeds = self._seeds(slots, epoch)
-        rows = self._reading.map(self._row, slots, seeds)
-        if self.collate is None or self.encoder is not None:
-            return _stack(rows)
+        rows = self._rows(slots, seeds)
+        if self.collate is None or self.preparation is not None:
+            return stack(rows, [self.ids[slot] for slot in slots], _REMEDY)
         return self._collating.map(self.collate, [rows], [seeds[0] ^ 1])[0]
 
     def _seeds(self, slots: list[int], epoch: int) -> list[int]:
         seeds: list[int] = mix(epoch_hashes(self.hashes[slots], self.seed, epoch), 1).tolist()
         return seeds
 
+    def _rows(self, slots: list[int], seeds: list[int]) -> list[Any]:
+        if self.preparation is None or (folders := self.rows.plain_folders) is None:
+            return self._reading.map(self._row, slots, seeds)
+        indices, ids = [self.indices[slot] for slot in slots], [self.ids[slot] for slot in slots]
+        photos = read_photos(folders, indices, ids, self.preparation)
+        return [(photo.inputs, self._number(photo.label)) for photo in photos]
+
+    def _number(self, label: Label) -> int:
+        return self.numbering(label) if isinstance(label, str) else label
+
     def _row(self, slot: int) -> Any:
         """One example as the model gets it: transformed, and with a class number as its label."""
-        row = self.rows.read(self.indices[slot], self.ids[slot])
-        number = None
-        if self.encoder is not None or self.numbering.named:
-            original, label = self.rows.split(row, self.ids[slot])
-            if self.encoder is not None:
-                return prepare(self.encoder, original), self.numbering(label) if isinstance(label, str) else label
+        index, id_, number = self.indices[slot], self.ids[slot], None
+        row = self.rows.read(index, id_)
+        if self.preparation is not None:
+            original, label = self.rows.split(row, index, id_)
+            with naming(id_):
+                return self.preparation(original), self._number(label)
+        if self.numbering.named:
+            original, label = self.rows.split(row, index, id_)
             number = self.numbering(label) if isinstance(label, str) else None
         else:
             # Class numbers go to the model as they are, and parsing them would slow every epoch.
-            original = row[places(row, *self.rows.keys)[0]]
+            original = row[self.rows.places(row, id_)[0]]
         inputs = original if self.transform is None else self.transform(original)
         if isinstance(inputs, Image) and self.collate is None:
             inputs = image_tensor(inputs)

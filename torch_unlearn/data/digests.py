@@ -11,6 +11,7 @@ from PIL.Image import Image
 from torch import Tensor
 
 from torch_unlearn.core.ids import encode
+from torch_unlearn.data.pixels import PhotoLoader
 from torch_unlearn.data.rows import Label
 from torch_unlearn.errors import UnlearningError
 from torch_unlearn.store.record import DIGEST_SIZE
@@ -24,6 +25,16 @@ def digests(inputs: Any, label: Label | None = None) -> tuple[bytes, bytes]:
         content.update(part)
         fingerprint.update(part)
     return content.digest()[:DIGEST_SIZE], fingerprint.digest()[:DIGEST_SIZE]
+
+
+def bytes_content(content: bytes) -> bytes:
+    """The content of a file that has been read."""
+    return hashlib.sha256(content).digest()[:DIGEST_SIZE]
+
+
+def file_fingerprint(content: bytes, loader: PhotoLoader, label: Label) -> bytes:
+    """The fingerprint of a file that the library opens itself. Its bytes and the loader settle every pixel."""
+    return digests((content, loader.size, loader.as_torchvision), label)[1]
 
 
 def file_content(path: Any) -> bytes | None:

@@ -2,23 +2,31 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, Dataset, default_collate
 from tqdm.auto import tqdm
 
 from torch_unlearn.core.fixed import EXTRA, quantize
 from torch_unlearn.core.ids import id_hashes
 from torch_unlearn.core.pool import BATCH, allocate, check_finite, seating
-from torch_unlearn.data.encoders import Encoder, encode, prepare
+from torch_unlearn.data.encoders import Encoder, encode, eval_mode, modules_of
+from torch_unlearn.data.preparation import ImageEncoder, Preparation, stack
 from torch_unlearn.data.source import Source
-from torch_unlearn.errors import UnlearningError
+from torch_unlearn.data.workers import in_workers
+from torch_unlearn.errors import UnlearningError, some
 from torch_unlearn.requests.datasets import Identities
-from torch_unlearn.store.tensors import state_digest
+from torch_unlearn.store.tensors import tensor_bytes
+
+# A CPU gains little from larger batches, and on a small set most of their seats would be empty.
+_CPU_SEATS = 16
+_REMEDY = "Bring the inputs to one shape in the dataset, or in a `prepare` method of the encoder."
+
+Table = NDArray[np.int64]
 
 
 class Embedded(NamedTuple):
@@ -28,115 +36,130 @@ class Embedded(NamedTuple):
     identities: Identities
 
 
-def unchanged(batch: Any) -> Any:
-    return batch
+class _Read(NamedTuple):
+    """The batches of some rows of a seating table, and the identities of the examples in them."""
+
+    table: Table
+    batches: list[Any]
+    identities: Identities
 
 
-class _Seated(Dataset[Any]):
-    """Reads one batch for each row of a seating table. An empty seat gets a copy of another example."""
+def _seats(encoder: Encoder, device: torch.device) -> int:
+    """The size of a batch. The data has no say in it, as it can change the last bits of a feature."""
+    if device.type != "cpu":
+        return BATCH
+    return encoder.cpu_seats if isinstance(encoder, ImageEncoder) else _CPU_SEATS
 
-    def __init__(self, source: Source, indices: list[int], encoder: Encoder) -> None:
-        self.source, self.indices, self.encoder = source, indices, encoder
-        self.hashes = id_hashes([source.dataset_ids.ids[index] for index in indices])
 
-    def __getitem__(self, seats: Any) -> Any:
-        # A refusal is returned, not raised, or a worker would bury it in a traceback.
-        try:
-            return self._read(seats)
-        except UnlearningError as error:
-            return error
+def _read(source: Source, indices: NDArray[np.int64], preparation: Preparation, table: Table) -> _Read:
+    """One batch for each row of a table. An empty seat gets a copy of another example."""
+    taken = indices[table[table >= 0]].tolist()
+    inputs, identities = source.read_prepared(taken, preparation)
+    ids = [source.dataset_ids.ids[index] for index in taken]
+    sitters = np.maximum(np.cumsum(table >= 0) - 1, 0).reshape(table.shape).tolist()
+    batches = [stack([inputs[place] for place in row], [ids[place] for place in row], _REMEDY) for row in sitters]
+    return _Read(table, batches, identities)
 
-    def _read(self, seats: NDArray[np.int64]) -> Any:
-        taken = seats[seats >= 0]
-        examples, identities = self.source.read([self.indices[place] for place in taken.tolist()])
-        inputs = [prepare(self.encoder, example) for example in examples]
-        try:
-            batch = default_collate([inputs[place] for place in np.maximum(np.cumsum(seats >= 0) - 1, 0).tolist()])
-        except (RuntimeError, TypeError) as error:
+
+def _encoded(read: _Read, encoder: Encoder, device: torch.device) -> list[Tensor]:
+    """The features of each batch, without its empty seats."""
+    blocks = []
+    for seats, batch in zip(read.table, read.batches, strict=True):
+        features = encode(encoder, batch, device)
+        if len(features) != len(seats) or not features.numel():
             raise UnlearningError(
-                f"The inputs cannot be put in one batch: {error}. Bring them to one shape in the dataset, or in a "
-                "`prepare` method of the encoder."
-            ) from error
-        return seats, batch, identities
+                f"The encoder turned {len(seats)} examples into shape {tuple(features.shape)}. It must give a row each."
+            )
+        blocks.append(features[torch.from_numpy(seats >= 0)])
+    return blocks
 
 
-def _rows(read: Any, encoder: Encoder, device: torch.device) -> tuple[NDArray[np.int64], Tensor, Identities]:
-    if isinstance(read, UnlearningError):
-        raise read
-    seats, batch, identities = read
-    features = encode(encoder, batch, device)
-    if len(features) != BATCH or not features.numel():
-        raise UnlearningError(
-            f"The encoder turned {BATCH} examples into shape {tuple(features.shape)}. It must give a row each."
-        )
-    rows = quantize(features)[torch.from_numpy(seats >= 0)]
-    return seats[seats >= 0], rows, identities
+def _half(table: Table) -> Table:
+    """The same seats, with every other example gone."""
+    half = np.where(np.isin(table, table[table >= 0][::2]), table, -1)
+    return half[(half >= 0).any(1)]
 
 
-def _check_repeatable(reader: _Seated, seats: NDArray[np.int64], device: torch.device) -> int:
-    """Read and encode a batch, then half of it in other company. Return the number of features."""
-    places, rows, first = _rows(reader[seats], reader.encoder, device)
-    half = np.where(np.isin(seats, places[::2]), seats, -1)
-    _, rows_again, second = _rows(reader[half], reader.encoder, device)
-    if not np.array_equal(first.fingerprints[::2], second.fingerprints):
+def _check_repeatable(first: _Read, features: Tensor, again: _Read, encoder: Encoder, device: torch.device) -> None:
+    """Compare a read, and the features of its first batch, with a second read of some examples in other company."""
+    is_repeated = np.isin(first.table[first.table >= 0], again.table)
+    if not np.array_equal(first.identities.fingerprints[is_repeated], again.identities.fingerprints):
         raise UnlearningError(
             "The dataset gave another example on a second read, even under the same seed, so a fit cannot be "
             "repeated. Let it depend on no clock, counter or unseeded source."
         )
-    if not torch.equal(rows[::2], rows_again):
+    (repeated,) = _encoded(again._replace(table=again.table[:1], batches=again.batches[:1]), encoder, device)
+    if not torch.equal(quantize(features[::2]), quantize(repeated)):
         raise UnlearningError(
             "The encoder gave other features on a second read of the same example, so a fit cannot be repeated. "
             "In eval mode it must use no randomness, no state and no statistics of the batch."
         )
-    return rows.shape[1] - EXTRA
 
 
 @contextmanager
 def _guarded(encoder: Encoder, device: torch.device) -> Iterator[None]:
-    """Put the encoder on the device for the time being, and check that it learns nothing."""
-    if not isinstance(encoder, nn.Module):
-        yield
-        return
-    tensors = dict(encoder.named_parameters()) | dict(encoder.named_buffers())
+    """Put the encoder on the device and in eval mode for the time being, and check that it learns nothing."""
+    modules = nn.ModuleList(modules_of(encoder))
+    tensors = dict(modules.named_parameters()) | dict(modules.named_buffers())
     if any(map(nn.parameter.is_lazy, tensors.values())):
         raise UnlearningError("The encoder has lazy parameters, which are not set yet. Call it once on a dummy batch.")
-    home = next((tensor.device for tensor in tensors.values()), device)
+    homes = {name: tensor.device for name, tensor in tensors.items()}
     before = {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items()}
-    encoder.to(device)
+    if isinstance(encoder, nn.Module):
+        encoder.to(device)
     try:
-        yield
+        with eval_mode(encoder):
+            yield
     finally:
-        encoder.to(home)
-        after = dict(encoder.named_parameters()) | dict(encoder.named_buffers())
-        if state_digest(after) != state_digest(before):
+        if isinstance(encoder, nn.Module):
+            encoder.to(next(iter(homes.values()), device))
+        after = dict(modules.named_parameters()) | dict(modules.named_buffers())
+        if after.keys() != before.keys() or not all(_same_bits(before[name], after[name]) for name in before):
             for name in before.keys() & after.keys():
-                after[name].data = before[name].to(home)
+                after[name].data = before[name].to(homes[name])
             raise UnlearningError(
                 "The encoder's state changed while it read the data, so it would keep something of every example. "
                 "The change was undone. In eval mode it must leave its parameters and buffers alone."
             )
 
 
+def _same_bits(first: Tensor, second: Tensor) -> bool:
+    # NaN is not equal to itself, so only the bytes can clear a tensor that holds one.
+    return torch.equal(first, second.cpu()) or np.array_equal(tensor_bytes(first), tensor_bytes(second))
+
+
 def embed(
     source: Source, indices: list[int], encoder: Encoder, device: torch.device, loading: dict[str, Any], progress: bool
 ) -> Embedded:
     """The rows and identities of the examples at `indices`, of which there is at least one."""
-    reader = _Seated(source, indices, encoder)
-    table = seating(reader.hashes)
-    identities = Identities.blank(len(indices))
-    loader = DataLoader(reader, None, sampler=list(table), collate_fn=unchanged, generator=torch.Generator(), **loading)
+    ids, seats = [source.dataset_ids.ids[index] for index in indices], _seats(encoder, device)
+    table = seating(id_hashes(ids), seats)
+    parts = np.split(table, range(BATCH // seats, len(table), BATCH // seats))
+    # A file's fingerprint cannot vary, so one batch is enough to try the encoder on.
+    repeat = _half(table[:1] if source.rows.plain_folders else parts[0])
+    read_part = partial(_read, source, np.array(indices), Preparation.of(encoder))
+    reads = in_workers(read_part, [repeat, *parts], loading)
+    rows, identities = None, Identities.blank(len(indices))
     with (
         _guarded(encoder, device),
         tqdm(total=len(indices), desc="Embedding", disable=not progress, leave=False) as bar,
     ):
-        rows = allocate(len(indices), _check_repeatable(reader, table[0], device), device)
-        for read in loader:
-            places, block, of_block = _rows(read, encoder, device)
-            if block.shape[1] != rows.shape[1]:
-                widths = f"{rows.shape[1] - EXTRA} and {block.shape[1] - EXTRA}"
-                raise UnlearningError(f"Examples have {widths} features. Bring the inputs to one shape.")
-            check_finite(block, [source.dataset_ids.ids[indices[place]] for place in places.tolist()])
+        again = next(reads)
+        for read in reads:
+            blocks, places = _encoded(read, encoder, device), read.table[read.table >= 0]
+            if rows is None:
+                _check_repeatable(read, blocks[0], again, encoder, device)
+                rows = allocate(len(indices), blocks[0].shape[1], device)
+            for batch, features in zip(read.table, blocks, strict=True):
+                if features.shape[1] != rows.shape[1] - EXTRA:
+                    odd = some([ids[place] for place in batch[batch >= 0]])
+                    raise UnlearningError(
+                        f"{odd} have {features.shape[1]} features, and others {rows.shape[1] - EXTRA}. {_REMEDY}"
+                    )
+            block = quantize(torch.cat(blocks))
+            check_finite(block, [ids[place] for place in places.tolist()])
             rows[torch.from_numpy(places)] = block.to(rows.device)
-            identities.put(places, of_block)
+            identities.put(places, read.identities)
             bar.update(len(places))
+    assert rows is not None
     return Embedded(rows, identities)

@@ -1,12 +1,14 @@
 """Reading a dataset's rows as an input and a label."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 from torch.utils.data import IterableDataset, Subset
 
+from torch_unlearn.data.folders import Folders
 from torch_unlearn.errors import UnlearningError, some
 
 INPUT_KEYS = ("pixel_values", "image", "img", "input", "inputs", "x", "features", "embedding", "data", "text")
@@ -36,8 +38,18 @@ def unwrap(dataset: Any) -> tuple[Any, Sequence[int]]:
     return base, [indices[int(index)] for index in dataset.indices]
 
 
-def is_folder(dataset: Any) -> bool:
-    return all(hasattr(dataset, name) for name in ("root", "samples", "classes"))
+@contextmanager
+def naming(id_: object) -> Iterator[None]:
+    """Say which example an error in the block is about."""
+    try:
+        yield
+    except Exception as error:
+        raise _unreadable(id_, error) from error
+
+
+def _unreadable(id_: object, error: Exception) -> UnlearningError:
+    kind = "" if isinstance(error, UnlearningError) else f"{type(error).__name__}: "
+    return UnlearningError(f"Example {id_!r} cannot be read: {kind}{error}")
 
 
 class Rows:
@@ -45,10 +57,13 @@ class Rows:
 
     def __init__(self, dataset: Any, input_key: str | None = None, label_key: str | None = None) -> None:
         self.dataset, self.keys = dataset, (input_key, label_key)
-        base, _ = unwrap(dataset)
-        # A folder's class numbers shift when a class is deleted, so its labels are read as names.
-        named = is_folder(base) and getattr(base, "target_transform", None) is None
-        self.folder_classes: list[str] | None = list(base.classes) if named else None
+        self.folders = Folders.of(dataset)
+        self.folder_classes = None if self.folders is None else self.folders.classes
+
+    @property
+    def plain_folders(self) -> Folders | None:
+        """The folders, if the library may open their files itself."""
+        return self.folders if self.folders is not None and self.folders.is_plain() else None
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Rows":
         return self
@@ -57,11 +72,16 @@ class Rows:
         try:
             return self.dataset[index]
         except Exception as error:
-            kind = "" if isinstance(error, UnlearningError) else f"{type(error).__name__}: "
-            raise UnlearningError(f"Example {id_!r} cannot be read: {kind}{error}") from error
+            raise _unreadable(id_, error) from error
 
-    def split(self, row: Any, id_: object) -> tuple[Any, Label]:
-        input_at, label_at = places(row, *self.keys)
+    def places(self, row: Any, id_: object) -> tuple[Any, Any]:
+        try:
+            return places(row, *self.keys)
+        except UnlearningError as error:
+            raise _unreadable(id_, error) from error
+
+    def split(self, row: Any, index: int, id_: object) -> tuple[Any, Label]:
+        input_at, label_at = self.places(row, id_)
         label = row[label_at]
         if isinstance(label, Tensor | np.ndarray | np.generic) and label.reshape(-1).shape == (1,):
             label = label.item()
@@ -69,7 +89,10 @@ class Rows:
             return row[input_at], str.__str__(label)
         if not (isinstance(label, int) or (isinstance(label, float) and label.is_integer())):
             raise UnlearningError(f"The label of {id_!r} is {label!r:.60}. A label is one class number or one name.")
-        return row[input_at], int(label) if self.folder_classes is None else self.folder_classes[int(label)]
+        if self.folders is None:
+            return row[input_at], int(label)
+        with naming(id_):
+            return row[input_at], self.folders.label(index, int(label))
 
     def rebuild(self, row: Any, inputs: Any, label: int | None) -> Any:
         """The row with another input and, unless it is None, another label."""

@@ -1,31 +1,28 @@
 """A training, validation or test set, with a stable identity for each example."""
 
-import os
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from torch.utils.data import TensorDataset
 
 from torch_unlearn.core import limits
 from torch_unlearn.core.ids import Id, dataset_ids, id_hashes, key, keys, mix
 from torch_unlearn.core.subjects import check_subjects
-from torch_unlearn.data.digests import digests, file_content, tapped
-from torch_unlearn.data.rows import Label, Rows, check_dataset, is_folder, unwrap
+from torch_unlearn.data.digests import digests, file_content, file_fingerprint, tapped
+from torch_unlearn.data.folders import is_folder, leaves
+from torch_unlearn.data.photos import read_photos
+from torch_unlearn.data.preparation import Preparation
+from torch_unlearn.data.rows import Label, Rows, check_dataset, naming, unwrap
 from torch_unlearn.data.seeding import SeededCalls
+from torch_unlearn.data.workers import in_workers
 from torch_unlearn.errors import UnlearningError, some
 from torch_unlearn.requests.datasets import DatasetIds, Identities
 from torch_unlearn.store.record import DIGEST_SIZE, Manifest
 
 _READ_AT_ONCE = 64
-
-
-def file_ids(dataset: Any) -> list[Id] | None:
-    """Paths relative to the root, for a dataset that has them."""
-    base, indices = unwrap(dataset)
-    if not is_folder(base):
-        return None
-    return [os.path.relpath(base.samples[index][0], base.root).replace(os.sep, "/") for index in indices]
 
 
 def default_name(dataset: Any) -> str:
@@ -52,6 +49,7 @@ class Source:
     Args:
         split: "val" or "test" for a held-out set, whose default ids then start with that word.
         train: The training set, for a held-out one.
+        loading: The options of the loader's workers.
     """
 
     def __init__(
@@ -62,15 +60,18 @@ class Source:
         row_keys: tuple[str | None, str | None],
         split: str = "",
         train: "Source | None" = None,
+        loading: dict[str, Any] | None = None,
     ) -> None:
         check_dataset(dataset, {"": "training set", "val": "validation set", "test": "test set"}[split])
         limits.check_examples(len(dataset))
         self.rows = Rows(dataset, *row_keys)
-        self._base, self._base_indices = unwrap(dataset)
+        self._base, self._loading = unwrap(dataset)[0], loading or {}
         self._seeded = SeededCalls(dataset)
         self._given_subjects = subjects
 
-        given = file_ids(dataset) if ids is None else _column(dataset, ids, f"{split}_ids".lstrip("_"))
+        given = _column(dataset, ids, f"{split}_ids".lstrip("_"))
+        if ids is None and self.rows.folders is not None:
+            given = self.rows.folders.ids()
         own_ids = dataset_ids(given, len(dataset))
         if subjects is None:
             subjects = self._default_subjects(None if given is None else own_ids, train)
@@ -84,8 +85,8 @@ class Source:
 
     def _default_subjects(self, ids: list[Id] | None, train: "Source | None") -> Any:
         """A folder's own subjects, or the training set's column or mapping where that covers this set too."""
-        if is_folder(self._base) and getattr(self._base, "subjects", None) is not None:
-            return [self._base.subjects[index] for index in self._base_indices]
+        if self.rows.folders is not None and (own := self.rows.folders.subjects()) is not None:
+            return own
         given = None if train is None else train._given_subjects
         if isinstance(given, str) and given in getattr(self.rows.dataset, "column_names", ()):
             return given
@@ -94,8 +95,8 @@ class Source:
         return None
 
     def _shares_root(self, train: "Source") -> bool:
-        bases = self._base, train._base
-        return all(map(is_folder, bases)) and len({Path(base.root).resolve() for base in bases}) == 1
+        ours, theirs = self.rows.folders, train.rows.folders
+        return ours is not None and theirs is not None and set(ours.roots) == set(theirs.roots)
 
     def _refuse_shared_ids(self, train: "Source", split: str) -> None:
         shared = [k for k in self.dataset_ids.indices if k in train.dataset_ids.indices][:3]
@@ -106,46 +107,98 @@ class Source:
                 "not tell them apart: give each example its own id."
             )
 
-    def read(self, indices: Sequence[int]) -> tuple[list[Any], Identities]:
-        """The inputs of some examples, and their identities. Each is read under a seed from its id alone."""
-        seeds = mix(id_hashes([self.dataset_ids.ids[index] for index in indices]), 0).tolist()
+    def read_prepared(self, indices: Sequence[int], preparation: Preparation) -> tuple[list[Any], Identities]:
+        """The inputs of some examples as an encoder takes them, and their identities."""
+        ids = [self.dataset_ids.ids[index] for index in indices]
+        if (folders := self.rows.plain_folders) is not None:
+            photos = read_photos(folders, indices, ids, preparation)
+            return [photo.inputs for photo in photos], self._of_files(indices, [photo.content for photo in photos])
+        inputs, identities = self._read(indices)
+        for place, id_ in enumerate(ids):
+            with naming(id_):
+                inputs[place] = preparation(inputs[place])
+        return inputs, identities
+
+    def _read(self, indices: Sequence[int], as_format_1: bool = False) -> tuple[list[Any], Identities]:
+        """The inputs that the dataset gives, and their identities. Each is read under a seed from its id alone."""
+        ids, folders = [self.dataset_ids.ids[index] for index in indices], self.rows.folders
+        # Format 1 took the labels of joined folders as numbers.
+        by_number = as_format_1 and folders is not None and len(folders.folders) > 1
         with tapped(self._base) as tap:
 
-            def read_one(index: int) -> tuple[Any, Label, bytes | None]:
-                tap.content, id_ = None, self.dataset_ids.ids[index]
-                inputs, label = self.rows.split(self.rows.read(index, id_), id_)
-                return inputs, label, self._file_content(index) or tap.content
+            def read_one(place: int) -> tuple[Any, Label, bytes | None]:
+                tap.content, index, id_ = None, indices[place], ids[place]
+                row = self.rows.read(index, id_)
+                inputs, label = self.rows.split(row, index, id_)
+                return inputs, row[1] if by_number else label, self._file_content(index) or tap.content
 
-            examples = self._seeded.map(read_one, indices, seeds)
-            pairs = [digests(inputs, label) for inputs, label, _ in examples]
+            places = range(len(ids))
+            examples = self._seeded.map(read_one, places, mix(id_hashes(ids), 0).tolist())
+            pairs = []
+            for id_, (inputs, label, _) in zip(ids, examples, strict=True):
+                with naming(id_):
+                    pairs.append(digests(inputs, label))
             contents = [known or content for (_, _, known), (content, _) in zip(examples, pairs, strict=True)]
             if self._seeded.uses_randomness and any(known is None for _, _, known in examples):
                 # A content must not depend on the id, so it is taken under one seed for all.
-                again = self._seeded.map(read_one, indices, [0] * len(indices))
+                again = self._seeded.map(read_one, places, [0] * len(ids))
                 contents = [known or digests(inputs)[0] for inputs, _, known in again]
         labels = np.array([label for _, label, _ in examples], dtype=object)
         identities = Identities(_table(contents), _table([fingerprint for _, fingerprint in pairs]), labels)
         return [inputs for inputs, _, _ in examples], identities
 
     def _file_content(self, index: int) -> bytes | None:
-        return file_content(self._base.samples[self._base_indices[index]][0]) if is_folder(self._base) else None
+        return None if self.rows.folders is None else file_content(self.rows.folders.path(index))
+
+    def _of_files(self, indices: Sequence[int], contents: Sequence[bytes | None]) -> Identities:
+        """The identities of a folder's examples, as far as their files' contents tell."""
+        folders, blank = self.rows.folders, bytes(DIGEST_SIZE)
+        assert folders is not None
+        labels, is_plain = [folders.label(index) for index in indices], folders.is_plain()
+        fingerprints = [
+            file_fingerprint(content, folders.loader(index), label) if content and is_plain else blank
+            for index, content, label in zip(indices, contents, labels, strict=True)
+        ]
+        return Identities(_table([c or blank for c in contents]), _table(fingerprints), np.array(labels, dtype=object))
+
+    @property
+    def has_new_fingerprints(self) -> bool:
+        """Whether its fingerprints differ from those that format 1 took of the same examples."""
+        folders = self.rows.folders
+        return folders is not None and (folders.is_plain() or len(folders.folders) > 1)
 
     def identify(self, indices: Sequence[int], decode: bool = False) -> Identities:
-        """Read some examples, passing over any that cannot be read. Image files get fingerprints only with `decode`."""
-        found = Identities.blank(len(indices))
+        """Read some examples, passing over any that cannot be read.
+
+        Image files are not decoded, so those with a transform get no fingerprint. With `decode`, every example gets
+        the fingerprint that format 1 gave it.
+        """
         if self.rows.folder_classes is not None and not decode:
-            for place, index in enumerate(indices):
-                found.contents[place] = _table([self._file_content(index) or bytes(DIGEST_SIZE)])[0]
-                found.labels[place] = self.rows.folder_classes[self._base.samples[self._base_indices[index]][1]]
-            return found
-        waiting = [range(len(indices))[start:][:_READ_AT_ONCE] for start in range(0, len(indices), _READ_AT_ONCE)]
-        while waiting:
-            places = waiting.pop(0)
-            try:
-                found.put(places, self.read([indices[place] for place in places])[1])
-            except UnlearningError:
-                waiting += [range(place, place + 1) for place in places if len(places) > 1]
-        return found
+            return self._of_files(indices, [self._file_content(index) for index in indices])
+        return self._identify(indices, as_format_1=decode)[0]
+
+    def _identify(self, indices: Sequence[int], as_format_1: bool) -> tuple[Identities, list[str]]:
+        """The identities with their fingerprints, and why some examples could not be read."""
+        if self.rows.plain_folders is not None and not as_format_1:
+            return self._of_files(indices, [self._file_content(index) for index in indices]), []
+        # A dataset may open a file on its first read. Workers that start later would share that handle.
+        is_inert = all(type(part) in (TensorDataset, list) for part in leaves(self.rows.dataset))
+        loading = {} if is_inert or self.rows.plain_folders is not None or not len(indices) else self._loading
+        parts = [indices[start : start + _READ_AT_ONCE] for start in range(0, len(indices), _READ_AT_ONCE)]
+        if loading.get("num_workers", 0) > len(parts):
+            loading = loading | {"num_workers": len(parts)}
+        read = list(in_workers(partial(self._try_to_read, as_format_1=as_format_1), parts, loading))
+        found = Identities.joined([Identities.blank(0), *(identities for identities, _ in read)])
+        return found, [cause for _, causes in read for cause in causes]
+
+    def _try_to_read(self, indices: Sequence[int], as_format_1: bool) -> tuple[Identities, list[str]]:
+        try:
+            return self._read(indices, as_format_1)[1], []
+        except UnlearningError as error:
+            if len(indices) == 1:
+                return Identities.blank(1), [str(error)]
+        singles = [self._try_to_read([index], as_format_1) for index in indices]
+        return Identities.joined([one for one, _ in singles]), [cause for _, causes in singles for cause in causes]
 
     def indices_of(self, ids: list[Id]) -> list[int]:
         if missing := [id_ for id_ in ids if key(id_) not in self.dataset_ids.indices]:
@@ -157,18 +210,13 @@ class Source:
         known = self.dataset_ids.indices
         places = [place for place, k in enumerate(keys(manifest.ids)) if k in known]
         found = Identities.blank(len(manifest.ids))
-        found.put(places, self.identify([known[key(manifest.ids[place])] for place in places], decode=True))
+        indices = [known[key(manifest.ids[place])] for place in places]
+        read, causes = self._identify(indices, as_format_1=not manifest.contents.any())
+        found.put(places, read)
         is_read, differs = found.fingerprints.any(1), (found.fingerprints != manifest.fingerprints).any(1)
         missing, changed = ([manifest.ids[p] for p in np.flatnonzero(m)] for m in (~is_read, is_read & differs))
         if missing or changed:
-            raise _lost(missing, changed, self._causes([known[k] for k in keys(missing) if k in known][:1]))
-
-    def _causes(self, unreadable: list[int]) -> list[str]:
-        try:
-            self.read(unreadable)
-        except UnlearningError as error:
-            return [str(error)]
-        return []
+            raise _lost(missing, changed, causes)
 
 
 def _table(digests: list[bytes]) -> np.ndarray:

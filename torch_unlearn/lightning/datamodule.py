@@ -1,6 +1,7 @@
 """The DataModule that wraps a dataset and takes requests."""
 
 import warnings
+from multiprocessing.context import get_spawning_popen
 from typing import Any, NoReturn
 
 import torch
@@ -48,6 +49,11 @@ class UnlearningDataModule(Datasets):
     # The run of the latest fit, and while that is starting, the one before it.
     latest_run: Run | None = None
     _earlier_run: Run | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A spawned worker gets the DataModule if a transform is one of its methods, and has no use for the run.
+        of_run = ("trainer", "latest_run", "_earlier_run", "index") if get_spawning_popen() is not None else ()
+        return vars(self) | dict.fromkeys(of_run)
 
     @property
     def run(self) -> Run:
@@ -199,4 +205,4 @@ class UnlearningDataModule(Datasets):
         record = record or (run.select_once() if run else None)
         classes = record.manifest.classes if record else self.classes or self.source.rows.folder_classes
         indices = range(len(source.dataset_ids.ids)) if whole or run is None else run.usable(source)
-        return self.batches(source, indices, classes, model.encoder if isinstance(model, LinearProbe) else None)
+        return self.batches(source, indices, classes, model.preparation if isinstance(model, LinearProbe) else None)

@@ -14,9 +14,9 @@ from torch_unlearn.core.ids import id_hashes
 from torch_unlearn.core.limits import check_count
 from torch_unlearn.data.batches import Batches, EpochBatchSampler
 from torch_unlearn.data.classes import Numbering
-from torch_unlearn.data.embedding import unchanged
-from torch_unlearn.data.encoders import Encoder
+from torch_unlearn.data.preparation import Preparation
 from torch_unlearn.data.source import Source, default_name
+from torch_unlearn.data.workers import unchanged
 from torch_unlearn.errors import UnlearningError
 from torch_unlearn.lightning.saving import output_folders
 from torch_unlearn.store import files
@@ -81,12 +81,12 @@ class Datasets(LightningDataModule):
             "test": (listed(test_ids), listed(test_subjects)),
         }
         self.training_set = train_dataset, listed(ids), listed(subjects)
-        self.source, self.held_out = self.read_sources(*self.training_set)
-        self.name: str = name or default_name(train_dataset)
         self.is_named = bool(name)
         self.ledger, self.classes = ledger, classes
         self.batch_size, self.num_workers, self.shuffle, self.drop_last = batch_size, num_workers, shuffle, drop_last
         self.train_transform, self.collate_fn, self.loader_options = train_transform, collate_fn, loader_options
+        self.source, self.held_out = self.read_sources(*self.training_set)
+        self.name: str = name or default_name(train_dataset)
         self.index: FileIndex | None = None
         if val_dataset is None and type(self).val_dataloader is Datasets.val_dataloader:
             # Lightning takes a hook that is not overridden to mean that there is no such data.
@@ -94,11 +94,11 @@ class Datasets(LightningDataModule):
 
     def read_sources(self, dataset: Any, ids: Any, subjects: Any) -> tuple[Source, dict[str, Source]]:
         """A training set and the held-out sets, as they are now. A dataset may have grown in place."""
-        train, held_out = Source(dataset, ids, subjects, self.row_keys), {}
+        train, held_out = Source(dataset, ids, subjects, self.row_keys, loading=self.worker_options()), {}
         for split, other in (("val", self.val_dataset), ("test", self.test_dataset)):
             names = self._held_out_names[split]
             if other is not None:
-                held_out[split] = Source(other, *names, self.row_keys, split, train)
+                held_out[split] = Source(other, *names, self.row_keys, split, train, self.worker_options())
             elif any(given is not None for given in names):
                 raise UnlearningError(
                     f"`{split}_ids` and `{split}_subjects` describe `{split}_dataset`. Pass that too."
@@ -152,12 +152,14 @@ class Datasets(LightningDataModule):
         source: Source,
         indices: Sequence[int],
         classes: Sequence[str | None] | None,
-        encoder: Encoder | None = None,
+        preparation: Preparation | None = None,
     ) -> Batches:
         """Some examples as a model is evaluated on them."""
         ids = [source.dataset_ids.ids[index] for index in indices]
         numbering = Numbering(classes)
-        return Batches(source.rows, indices, ids, id_hashes(ids), numbering, collate=self.collate_fn, encoder=encoder)
+        return Batches(
+            source.rows, indices, ids, id_hashes(ids), numbering, collate=self.collate_fn, preparation=preparation
+        )
 
     def held_out_batches(self, split: str, whole: bool) -> Batches:
         """The validation or test set, without its erased examples unless it is wanted `whole`."""

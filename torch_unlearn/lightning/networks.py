@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torchmetrics.classification import MulticlassAccuracy
 
 from torch_unlearn.core.limits import check_count, check_positive
-from torch_unlearn.data.encoders import encode
+from torch_unlearn.data.encoders import count_features
 from torch_unlearn.data.rows import input_of, places
 from torch_unlearn.errors import UnlearningError
 from torch_unlearn.lightning import _compat
@@ -73,9 +73,7 @@ class ImageClassifier(CheckedModule):
         self.backbone, self.lr = small_cnn(channels) if backbone is None else backbone, lr
         self.num_classes, self.weight_decay, self.flip, self.shift = num_classes, weight_decay, flip, shift
         self._own_channels = channels if backbone is None else None
-        blank = torch.zeros(1, channels, 32, 32)
-        width = encode(self.backbone, blank, next(self.backbone.parameters(), blank).device).shape[1]
-        self.head = nn.Linear(width, num_classes)
+        self.head = nn.Linear(count_features(self.backbone, channels), num_classes)
         self.val_acc, self.test_acc = (MulticlassAccuracy(num_classes, average="micro") for _ in range(2))
 
     def forward(self, images: Tensor) -> Tensor:

@@ -16,7 +16,8 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from torch_unlearn.data.rows import is_folder, unwrap
+from torch_unlearn.data.folders import is_folder
+from torch_unlearn.data.rows import unwrap
 from torch_unlearn.errors import UnlearningError
 from torch_unlearn.lightning import _compat
 from torch_unlearn.lightning.datasets import Datasets

@@ -1,5 +1,6 @@
 """A frozen encoder under the ridge head."""
 
+import dataclasses
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,8 @@ from torchmetrics import MeanMetric
 
 from torch_unlearn.core.classifier import CoreSetClassifier
 from torch_unlearn.core.fixed import full_precision
-from torch_unlearn.data.encoders import BuiltinEncoder, encode, prepare
+from torch_unlearn.data.encoders import BuiltinEncoder, describe_encoder, encode
+from torch_unlearn.data.preparation import Preparation
 from torch_unlearn.data.rows import input_of, places
 from torch_unlearn.errors import UnlearningError
 from torch_unlearn.lightning import _compat
@@ -51,6 +53,13 @@ class LinearProbe(CheckedModule):
         """Class names by number, where labels are names. A class with no example in the core has None."""
         return self.record.manifest.classes if self.record else None
 
+    @property
+    def preparation(self) -> Preparation:
+        """What is done to each input before batching. A head of format 1 was fitted on photos decoded in full."""
+        preparation = Preparation.of(self.encoder)
+        is_format_1 = self.record is not None and not self.record.manifest.contents.any()
+        return dataclasses.replace(preparation, side=None) if is_format_1 else preparation
+
     def forward(self, inputs: Any) -> Tensor:
         """(n, classes) scores of a batch, or of a list of PIL images."""
         with full_precision(self.head.device):
@@ -65,7 +74,7 @@ class LinearProbe(CheckedModule):
     def _features(self, inputs: Any) -> Tensor:
         images = [inputs] if isinstance(inputs, Image) else inputs
         if isinstance(images, list | tuple) and images and isinstance(images[0], Image):
-            inputs = default_collate([prepare(self.encoder, image) for image in images])
+            inputs = default_collate([self.preparation(image) for image in images])
         return encode(self.encoder, inputs, self.head.device)
 
     def setup(self, stage: str) -> None:
@@ -111,11 +120,21 @@ class LinearProbe(CheckedModule):
     def predict_step(self, batch: Any, batch_idx: int) -> Tensor:
         return self.predict_proba(input_of(batch))
 
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint["encoder"] = describe_encoder(self.encoder)
+
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        own = describe_encoder(self.encoder)
+        if (needed := checkpoint.get("encoder", own)) != own:
+            raise UnlearningError(
+                f"The checkpoint's head was fitted on {needed}, and this probe has {own}, whose features it would "
+                "misread. Pass that encoder as encoder=..."
+            )
         self.record = RunRecord.of(checkpoint, "The checkpoint") if KEY in checkpoint else None
 
     @classmethod
     def check_arguments(cls, path: Path, checkpoint: dict[str, Any], arguments: dict[str, Any]) -> None:
         RunRecord.of(checkpoint, path)
         if arguments.get("encoder") is None and any(name.startswith("encoder.") for name in checkpoint["state_dict"]):
-            raise UnlearningError(f"{path} has an encoder's weights but not its code. Pass it as encoder=...")
+            needed = checkpoint.get("encoder", "it")
+            raise UnlearningError(f"{path} has an encoder's weights but not its code. Pass {needed} as encoder=...")

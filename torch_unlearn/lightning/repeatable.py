@@ -8,6 +8,7 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 
+from torch_unlearn.data.pretrained import PretrainedEncoder
 from torch_unlearn.errors import UnlearningError, some
 from torch_unlearn.lightning.datasets import Datasets
 from torch_unlearn.requests.learner import differences
@@ -111,3 +112,5 @@ def rewind(model: LightningModule, record: RunRecord) -> None:
                 tensor.grad = None
     for name, module in model.named_modules():
         module.training = name not in record.eval_modules
+        if isinstance(module, PretrainedEncoder):
+            module.follow_sides()

@@ -140,7 +140,7 @@ class Selector:
     def _number_and_check(
         self, indices: list[int], ids: list[Any], seen: Identities, constants: dict[str, Any]
     ) -> tuple[Tensor, Classes | None]:
-        self.screening.sighting.seen.put(indices, seen)
+        self.screening.note(indices, seen)
         limit = self.model.num_classes if isinstance(self.model, LinearProbe | ImageClassifier) else None
         names = seen.labels.tolist()
         known, reserved = known_classes(self.data, self.source, self.before, names)

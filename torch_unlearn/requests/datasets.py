@@ -68,5 +68,9 @@ class Split(Protocol):
     @property
     def dataset_ids(self) -> DatasetIds: ...
 
+    @property
+    def has_new_fingerprints(self) -> bool:
+        """Whether its fingerprints differ from those that format 1 took of the same examples."""
+
     def identify(self, indices: Sequence[int], decode: bool = False) -> Identities:
-        """Read some examples, passing over any that cannot be read. Image files get fingerprints only with `decode`."""
+        """Read some examples, passing over any that cannot be read. `decode` asks for the fingerprints of format 1."""

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from torch_unlearn.errors import UnlearningError
-from torch_unlearn.requests.datasets import DatasetIds, Split
+from torch_unlearn.requests.datasets import DatasetIds, Identities, Split
 from torch_unlearn.requests.recognition import Sighting
 from torch_unlearn.requests.targets import Names, make_entry
 from torch_unlearn.store import layouts
@@ -93,11 +93,19 @@ class Screening:
         known = [self.ledger.erased(scope.id).causes(ids, Kind.ID, Kind.COPY) != 0 for scope in scopes]
         return np.any([np.zeros(len(ids), bool), *known], axis=0)
 
+    def note(self, indices: Sequence[int], seen: Identities) -> None:
+        """Take in what a selection has read. A core of format 1 is recognised by fingerprints of its own kind."""
+        if self.split.has_new_fingerprints and self._has_format_1():
+            seen = self.split.identify(indices, decode=True)
+        self.sighting.seen.put(indices, seen)
+
     def _read(self, which: Mask) -> None:
         indices = np.flatnonzero(which).tolist()
+        self.sighting.seen.put(indices, self.split.identify(indices, decode=self._has_format_1()))
+
+    def _has_format_1(self) -> bool:
         cores = (self.index.cores.recent(scope) for scope in all_scopes(self.ledger) if self.scope is None)
-        has_format_1 = any(len(table) and not table[:, CONTENT].any() for table in cores)
-        self.sighting.seen.put(indices, self.split.identify(indices, decode=has_format_1))
+        return any(len(table) and not table[:, CONTENT].any() for table in cores)
 
     def _links(self) -> list[Link]:
         if self.scope is not None:

@@ -1,0 +1,99 @@
+"""Bringing single inputs into the form in which an encoder takes them, and joining them into batches."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from PIL.Image import Image
+from torch import Tensor, nn
+from torch.utils.data import default_collate
+
+from torch_unlearn.data.pixels import image_tensor
+from torch_unlearn.errors import UnlearningError, some
+
+
+@dataclass(frozen=True)
+class Preparation:
+    """What is done to an input before batching. Workers get this, and not the encoder.
+
+    Attributes:
+        finish: Applied last, when images, arrays and numbers have become tensors.
+        resize: Applied to a PIL image first.
+        side: The least width and height at which a photo must be decoded. None is its full size.
+    """
+
+    finish: Callable[[Any], Any] | None = None
+    resize: Callable[[Image], Image] | None = None
+    side: int | None = None
+
+    @classmethod
+    def of(cls, encoder: Any) -> "Preparation":
+        return encoder.preparation if isinstance(encoder, ImageEncoder) else cls(getattr(encoder, "prepare", None))
+
+    def __call__(self, inputs: Any) -> Any:
+        return self.finished(self.resized(inputs) if isinstance(inputs, Image) else inputs)
+
+    def resized(self, image: Image) -> Image:
+        return image if self.resize is None else self.resize(image)
+
+    def finished(self, inputs: Any) -> Any:
+        is_bytes = isinstance(inputs, np.ndarray) and inputs.dtype == np.uint8 and inputs.ndim in (2, 3)
+        if isinstance(inputs, Image) or is_bytes:
+            inputs = image_tensor(inputs)
+        elif isinstance(inputs, list) and inputs and isinstance(inputs[0], int | float | list):
+            inputs = torch.tensor(inputs)
+        elif isinstance(inputs, np.ndarray | np.number | int | float):
+            inputs = torch.tensor(np.array(inputs))
+        return inputs if self.finish is None else self.finish(inputs)
+
+
+class ImageEncoder(nn.Module):
+    """The base of the library's own encoders, which know how large an image they need."""
+
+    @property
+    def preparation(self) -> Preparation:
+        raise NotImplementedError
+
+    @property
+    def cpu_seats(self) -> int:
+        """The size of a batch on a CPU: a power of two up to 64."""
+        raise NotImplementedError
+
+
+def as_rgb(images: Tensor) -> Tensor:
+    """(n, 3, h, w) from grey, colour or transparent images with their channels first or last."""
+    images = images[:, None] if images.ndim == 3 else images
+    if images.ndim == 4 and images.shape[1] > 4 >= images.shape[3]:
+        images = images.permute(0, 3, 1, 2)
+    if images.ndim != 4 or images.shape[1] > 4:
+        raise UnlearningError(
+            f"An input has shape {tuple(images.shape[1:])}, which is no image of up to four channels. "
+            "Flatten it to a vector, or pass an encoder for it."
+        )
+    return images[:, :3] if images.shape[1] >= 3 else images[:, :1].expand(-1, 3, -1, -1)
+
+
+def stack(rows: list[Any], ids: Sequence[object], remedy: str, what: str = "Some examples") -> Any:
+    """Collate rows as torch does, and name the column and the examples that cannot be stacked."""
+    try:
+        return default_collate(rows)
+    except (RuntimeError, TypeError, KeyError, AttributeError) as error:
+        if isinstance(rows[0], Mapping) and all(isinstance(row, Mapping) for row in rows):
+            for column in rows[0]:
+                stack([row.get(column) for row in rows], ids, remedy, f"Some values of {column!r}")
+        forms = dict(zip(ids, map(_form, rows), strict=True))
+        usual = Counter(forms.values()).most_common(1)[0][0]
+        odd = [id_ for id_, form in forms.items() if form != usual]
+        cause = f"{some(odd)} with {forms[odd[0]]} beside others with {usual}." if odd else str(error)
+        raise UnlearningError(f"{what} cannot share a batch: {cause}\n{remedy}") from error
+
+
+def _form(value: Any) -> str:
+    if isinstance(value, Tensor | np.ndarray):
+        return f"shape {tuple(value.shape)}"
+    if isinstance(value, tuple):
+        return f"[{', '.join(map(_form, value))}]"
+    return f"{len(value)} values" if isinstance(value, list) else type(value).__name__

@@ -1,0 +1,155 @@
+"""timm's and torchvision's networks as encoders."""
+
+import dataclasses
+from typing import Any
+
+import torch
+import torchvision
+from torch import Tensor, nn
+from torchvision.models.vision_transformer import interpolate_embeddings
+from torchvision.transforms import InterpolationMode
+
+from torch_unlearn.data.preparation import ImageEncoder, Preparation
+from torch_unlearn.data.preprocessing import Preprocessing
+from torch_unlearn.errors import UnlearningError, require
+
+# A batch of this many pixels keeps a CPU busy, and its feature maps still fit the cache.
+_CPU_PIXELS = 2**18
+# torchvision sets these only where it loads the weights.
+_AS_TRAINED = {
+    "googlenet": {"transform_input": True, "init_weights": False, "aux_logits": False},
+    "inception_v3": {"transform_input": True, "init_weights": False},
+}
+
+
+class PretrainedEncoder(ImageEncoder):
+    """A timm or torchvision network without its classifier, with the preprocessing that it was trained with.
+
+    Args:
+        name: "timm/resnet18.a1_in1k" or "torchvision/resnet18", for example.
+        size: The side of the square that images are scaled to, in place of the network's own.
+        pretrained: Whether to download the weights.
+
+    Raises:
+        UnlearningError: If the name is unknown, or the weights cannot be loaded.
+
+    Example:
+        >>> model = LinearProbe(PretrainedEncoder("timm/resnet18.a1_in1k"))  # doctest: +SKIP
+    """
+
+    mean: Tensor
+    std: Tensor
+    sides: Tensor
+
+    def __init__(self, name: str, size: int | None = None, pretrained: bool = True) -> None:
+        super().__init__()
+        library, _, model = name.partition("/")
+        if library not in ("timm", "torchvision") or not model:
+            raise UnlearningError(f"The encoder name {name!r} must look like 'timm/NAME' or 'torchvision/NAME'.")
+        try:
+            network, self._own = (_from_timm if library == "timm" else _from_torchvision)(model, size, pretrained)
+        except UnlearningError:
+            raise
+        except (OSError, RuntimeError, ValueError, AttributeError, AssertionError) as error:
+            raise UnlearningError(f"Cannot load the encoder {name!r}: {error}") from error
+        # Convolutions are fastest in this layout, and would otherwise convert their weights for each batch.
+        self.network = network.to(memory_format=torch.channels_last)
+        self.name = f"{library}/{_with_tag(network, model)}"
+        self.register_buffer("mean", torch.tensor(self._own.mean).view(-1, 1, 1))
+        self.register_buffer("std", torch.tensor(self._own.std).view(-1, 1, 1))
+        # The features that a head was fitted to depend on the image size, so it travels with the weights.
+        self.register_buffer("sides", torch.tensor([size or 0, 0]))
+        self.follow_sides()
+
+    def follow_sides(self) -> None:
+        """Take the preprocessing that the buffer `sides` stands for. Only weights of format 1 have a `scale` in it."""
+        size, scale = self.sides.tolist()
+        self.preprocessing = self._own
+        if size:
+            self.preprocessing = dataclasses.replace(
+                self._own, crop=(size, size), scale=(scale or size,) * 2, mode="center", is_format_1=bool(scale)
+            )
+
+    def _load_from_state_dict(self, *arguments: Any, **named: Any) -> None:
+        super()._load_from_state_dict(*arguments, **named)
+        self.follow_sides()
+
+    @property
+    def crop(self) -> int:
+        """The width of the images that the network gets."""
+        return self.preprocessing.crop[1]
+
+    @property
+    def preparation(self) -> Preparation:
+        own = self.preprocessing
+        # A subclass may prepare in its own way, and then gets whole photos.
+        if own.is_format_1 or type(self).prepare is not PretrainedEncoder.prepare:
+            return Preparation(own.one if own.is_format_1 else self.prepare)
+        return Preparation(own.one, own.photo, max(own.scale))
+
+    @property
+    def cpu_seats(self) -> int:
+        height, width = self.preprocessing.crop
+        return max(seats for seats in (2, 4, 8, 16, 32) if seats == 2 or seats * height * width <= _CPU_PIXELS)
+
+    def prepare(self, image: Tensor) -> Tensor:
+        """One image in [0, 1], at the network's size."""
+        return self.preprocessing.one(image)
+
+    def forward(self, images: Tensor) -> Tensor:
+        """Features of a batch of images: in [0, 1], from 0 to 255, or normalised already."""
+        if images.ndim != 4:
+            raise UnlearningError(f"Expected a batch (n, channels, height, width), but got {tuple(images.shape)}.")
+        images = (self.preprocessing.batch(images) - self.mean) / self.std
+        images = images.contiguous(memory_format=torch.channels_last)
+        if isinstance(self.network, torchvision.models.SqueezeNet) and not self.preprocessing.is_format_1:
+            # Its classifier is a convolution, not a linear layer.
+            return torch.mean(self.network.features(images), (2, 3))
+        features: Tensor = self.network(images)
+        return features
+
+
+def _with_tag(network: nn.Module, model: str) -> str:
+    """The name with the tag of its weights, which timm lets a user leave out."""
+    tag = getattr(network, "pretrained_cfg", {}).get("tag")
+    return f"{model}.{tag}" if tag and "." not in model and ":" not in model else model
+
+
+def _from_timm(name: str, size: int | None, pretrained: bool) -> tuple[nn.Module, Preprocessing]:
+    timm = require("timm", "timm")
+    is_fixed = size and getattr(timm.models.get_pretrained_cfg(name), "fixed_input_size", False)
+    network = timm.create_model(name, pretrained=pretrained, num_classes=0, **({"img_size": size} if is_fixed else {}))
+    own = timm.data.resolve_model_data_config(network)
+    height, width = own["input_size"][1:]
+    scale = int(height / own["crop_pct"]), int(width / own["crop_pct"])
+    interpolation = InterpolationMode(own["interpolation"])
+    return network, Preprocessing((height, width), scale, own["crop_mode"], interpolation, own["mean"], own["std"])
+
+
+def _from_torchvision(name: str, size: int | None, pretrained: bool) -> tuple[nn.Module, Preprocessing]:
+    weights = torchvision.models.get_model_weights(name).DEFAULT
+    own, name = weights.transforms(), name.lower()
+    if name.startswith("vit_"):
+        # A ViT takes one size of image, and has a learned position for each patch of it.
+        network = torchvision.models.get_model(name, image_size=size or own.crop_size[0])
+        if pretrained:
+            state = weights.get_state_dict(check_hash=True)
+            network.load_state_dict(interpolate_embeddings(network.image_size, network.patch_size, state))
+    else:
+        network = torchvision.models.get_model(
+            name, weights=weights if pretrained else None, **_AS_TRAINED.get(name, {})
+        )
+    _remove_classifiers(network)
+    crop, scale = (own.crop_size[0],) * 2, (own.resize_size[0],) * 2
+    return network, Preprocessing(crop, scale, "center", own.interpolation, own.mean, own.std)
+
+
+def _remove_classifiers(network: nn.Module) -> None:
+    """The unused weights of SqueezeNet and Inception stay in the state, as checkpoints of format 1 have them."""
+    for path in [path for path, module in network.named_modules() if isinstance(module, nn.Linear)][-1:]:
+        network.set_submodule(path, nn.Identity())
+    if isinstance(network, torchvision.models.SqueezeNet):
+        network.classifier.requires_grad_(False)
+    if isinstance(network, torchvision.models.Inception3):
+        network.aux_logits = False
+        network.AuxLogits.requires_grad_(False).forward = nn.Identity().forward
