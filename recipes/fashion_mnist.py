@@ -5,7 +5,7 @@ python recipes/fashion_mnist.py [--root FOLDER] [--encoder timm/resnet18.a1_in1k
 
 import argparse
 
-from torch_unlearn import PretrainedEncoder, UnlearningError, vision_dataset
+from torch_unlearn import GeneralBBQ, PretrainedEncoder, UnlearningError, vision_dataset
 from torch_unlearn.cli.demo import quiet_lightning, walk_through
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
@@ -18,7 +18,8 @@ quiet_lightning()
 try:
     train, test = (vision_dataset("FashionMNIST", options.root, train=split) for split in (True, False))
     encoder = PretrainedEncoder(options.encoder, size=64) if options.encoder else None
-    report = walk_through(train, test, encoder, options.budget, progress=True)
+    # The dataset names no owners, so each image is its own.
+    report = walk_through(train, test, list(range(len(train))), GeneralBBQ(options.budget), encoder)
 except UnlearningError as error:
     raise SystemExit(error) from None
 print(report)

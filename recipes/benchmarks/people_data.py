@@ -16,9 +16,9 @@ import torch
 from numpy.typing import NDArray
 from threadpoolctl import threadpool_limits
 from torch import Tensor
-from torchvision.datasets import QMNIST
 
 from recipes.benchmarks.shared import Split
+from recipes.writers import read_writers
 from torch_unlearn.cli.demo import quiet_lightning
 from torch_unlearn.data.encoders import BuiltinEncoder, encode
 
@@ -64,14 +64,6 @@ class Writers:
         return [random.permutation(self.count)[: min(size, self.count // 2)] for _ in range(count)]
 
 
-def _read(source: Path, part: str) -> tuple[Any, Any, Any]:
-    if source.is_file():
-        with np.load(source) as arrays:
-            return arrays[f"x_{part}"], arrays[f"y_{part}"], arrays[f"writer_{part}"]
-    digits = QMNIST(source, "train" if part == "train" else "test10k", compat=False, download=True)
-    return digits.data.numpy(), digits.targets[:, 0].numpy(), digits.targets[:, 2].numpy()
-
-
 def _floats(images: Any) -> Tensor:
     return torch.tensor(images)[:, None] / 255
 
@@ -84,7 +76,7 @@ def embed(images: Any) -> Any:
 
 def prepare(source: Path, path: Path, run: Run) -> None:
     """Read the writers from an .npz file or from QMNIST's folder, embed them, and save them for `Writers.load`."""
-    (train, labels, owners), (test, truth, _) = _read(source, "train"), _read(source, "test")
+    (train, labels, owners), (test, truth, _) = read_writers(source, "train"), read_writers(source, "test")
     parts = run([partial(embed, part) for part in np.array_split(np.concatenate((train, test)), 16)])
     features = torch.from_numpy(np.concatenate(parts)).split([len(train), len(test)])
     labels, truth = torch.tensor(labels).long(), torch.tensor(truth).long()

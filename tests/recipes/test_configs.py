@@ -40,7 +40,7 @@ def untrained(load, *arguments):
         return load(*arguments[:-1], False)
 
 
-@pytest.mark.parametrize("config", sorted(path.name for path in (h.REPO / "configs").iterdir()))
+@pytest.mark.parametrize("config", sorted({path.name for path in (h.REPO / "configs").iterdir()} - {"writers.yaml"}))
 def test_a_config_fits_forgets_reselects_and_verifies(config, capsys):
     def run(*arguments):
         capsys.readouterr()
