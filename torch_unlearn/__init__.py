@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from torch_unlearn.core.classifier import CoreSetClassifier as CoreSetClassifier
     from torch_unlearn.core.heads import KernelRidge as KernelRidge
     from torch_unlearn.core.heads import Oracle as Oracle
+    from torch_unlearn.core.heads import RandomFeatures as RandomFeatures
     from torch_unlearn.core.heads import Ridge as Ridge
     from torch_unlearn.core.pool import Pool as Pool
     from torch_unlearn.core.receipt import Receipt as Receipt
@@ -45,7 +46,7 @@ _MODULES = {
     "checkpoint.verify": ["verify_checkpoint"],
     "core.classifier": ["CoreSetClassifier"],
     "core.samplers.check": ["check_sampler"],
-    "core.heads": ["KernelRidge", "Oracle", "Ridge"],
+    "core.heads": ["KernelRidge", "Oracle", "RandomFeatures", "Ridge"],
     "core.pool": ["Pool"],
     "core.receipt": ["Receipt"],
     "core.samplers": ["BBQ", "Budgeted", "GeneralBBQ", "Sampler", "Uniform"],

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch_unlearn.audit.lab import Positions
 from torch_unlearn.core import fixed
 from torch_unlearn.core.classifier import CoreSetClassifier
+from torch_unlearn.core.heads import Head
 from torch_unlearn.core.pool import Pool
 from torch_unlearn.data.encoders import eval_mode
 from torch_unlearn.data.rows import places
@@ -31,12 +32,14 @@ def _keeping(everyone: RunRecord, core: Positions) -> RunRecord:
 class ProbeSimulation:
     """A LinearProbe's head, on rows that were embedded once. `held_out` is the test set's rows and labels."""
 
-    def __init__(self, pool: Pool, classes: int, held_out: tuple[Tensor, Tensor] | None = None) -> None:
+    def __init__(
+        self, pool: Pool, classes: int, held_out: tuple[Tensor, Tensor] | None = None, head: Head | None = None
+    ) -> None:
         self.pool, self.classes, self.held_out = pool, classes, held_out
         unread = np.zeros((len(pool), DIGEST_SIZE), np.uint8)
         manifest = Manifest(pool.ids, None, unread, pool.labels.cpu().numpy(), unread, None, {})
         self.everyone = RunRecord(manifest, "", 0, 0, len(pool), "", "", False, True, 0, classes)
-        self.learner = ProbeLearner(CoreSetClassifier().to(pool.device), self.everyone, device=pool.device)
+        self.learner = ProbeLearner(CoreSetClassifier(head=head).to(pool.device), self.everyone, device=pool.device)
         self._core: Positions = np.arange(0)
 
     def train(self, core: Positions) -> None:

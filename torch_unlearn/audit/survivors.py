@@ -11,7 +11,7 @@ from torch_unlearn.audit.lab import Lab, Positions, Simulation
 from torch_unlearn.audit.simulations import NetworkSimulation, ProbeSimulation
 from torch_unlearn.core.ids import Id, id_order, keys
 from torch_unlearn.core.pool import Pool
-from torch_unlearn.core.samplers import Sampler, describe, resolve
+from torch_unlearn.core.samplers import GeneralBBQ, Sampler, describe, resolve
 from torch_unlearn.data.classes import Classes, Numbering, number_labels
 from torch_unlearn.data.embedding import Embedded, embed
 from torch_unlearn.data.source import Source
@@ -20,7 +20,7 @@ from torch_unlearn.lightning import preflight
 from torch_unlearn.lightning.learner import NetworkLearner
 from torch_unlearn.lightning.run import Run
 from torch_unlearn.lightning.sampling import sampling_of
-from torch_unlearn.lightning.selection import encoder_of, known_classes
+from torch_unlearn.lightning.selection import encoder_of, head_of, known_classes
 from torch_unlearn.requests.screening import refuse_other_length
 from torch_unlearn.store.index import FileIndex
 from torch_unlearn.store.record import NO_EXAMPLES, Manifest
@@ -67,12 +67,13 @@ def read_survivors(run: Run, index: FileIndex, progress: bool) -> Survivors:
         everyone = dataclasses.replace(record, manifest=manifest, validation=NO_EXAMPLES)
         simulation = NetworkSimulation(run.learner, everyone, held_out)
     elif held_out is None:
-        simulation = ProbeSimulation(pool, count)
+        simulation = ProbeSimulation(pool, count, head=head_of(run.model))
     else:
         test, numbering = _embed(run, *held_out, progress), Numbering(classes)
         numbers = [numbering(label) if isinstance(label, str) else label for label in test.identities.labels]
         test_ids = [held_out[0].dataset_ids.ids[index] for index in held_out[1]]
-        simulation = ProbeSimulation(pool, count, (test.rows, number_labels([*numbers], test_ids, None, count)[0]))
+        test_labels, _ = number_labels([*numbers], test_ids, None, count)
+        simulation = ProbeSimulation(pool, count, (test.rows, test_labels), head_of(run.model))
     places = {key: place for place, key in enumerate(keys(ids))}
     core = np.array([places[key] for key in keys(record.manifest.ids)], dtype=np.int64)
     lab = Lab(pool, sampler, simulation, progress)
@@ -100,7 +101,10 @@ def _indices(run: Run, index: FileIndex) -> list[int]:
 def _frozen_sampler(run: Run, count: int, subjects: list[Id] | None) -> Sampler:
     """The callback's sampler with the settings that the run froze, such as its budget as a count."""
     sampler: Any = resolve(sampling_of(run.trainer).sampler, count, subjects)
-    recorded, given = run.current.manifest.sampler, describe(sampler)
+    recorded = run.current.manifest.sampler
+    if isinstance(sampler, GeneralBBQ) and sampler.sizes_itself:
+        sampler = dataclasses.replace(sampler, budget=recorded.get("budget"), confidence=recorded.get("confidence"))
+    given = describe(sampler)
     if dataclasses.is_dataclass(type(sampler)) and given.keys() == recorded.keys():
         numbers = {name: value for name, value in recorded.items() if isinstance(value, int | float)}
         sampler = dataclasses.replace(sampler, **numbers)

@@ -1,5 +1,6 @@
 """The classifier that trains on a core and forgets from it."""
 
+import logging
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
@@ -12,9 +13,11 @@ from torch_unlearn.core.heads import FittedHead, Head, Oracle, Ridge, as_head, s
 from torch_unlearn.core.ids import Id, distinct, keys
 from torch_unlearn.core.inputs import make_pool
 from torch_unlearn.core.receipt import Capacity, Receipt
-from torch_unlearn.core.samplers import GeneralBBQ, Sampler, describe, query, resolve
+from torch_unlearn.core.samplers import GeneralBBQ, Sampler, choose_core, describe, resolve
 from torch_unlearn.core.stored import STATE_KEYS, StoredCore, pack, unpack
 from torch_unlearn.errors import UnlearningError
+
+log = logging.getLogger("torch_unlearn")
 
 _NOT_FITTED = "The classifier has not been fitted, so it has no core. Call fit first, or load a state."
 _EXPORT = "These weights come from an export, which holds no core. Use the checkpoint that it was made from."
@@ -26,10 +29,10 @@ class CoreSetClassifier(nn.Module):
     After any deletions its state is bit-identical to a fresh fit on the surviving core.
 
     Args:
-        sampler: Picks the core. By default `GeneralBBQ()`.
+        sampler: Picks the core. By default `GeneralBBQ()`, which finds its size.
         num_classes: By default one more than the largest label.
-        head: What predicts from the core: `Ridge()`, `KernelRidge()` or your own `Oracle`. By default the sampler's
-            `oracle` where it has one, else `Ridge()`, and a loaded state brings its own.
+        head: What predicts from the core: `Ridge()`, `RandomFeatures()`, `KernelRidge()` or your own `Oracle`.
+            By default the sampler's `oracle` where it has one, else `Ridge()`, and a loaded state brings its own.
 
     Example:
         >>> clf = CoreSetClassifier(GeneralBBQ(budget=0.05, subjects=0.15)).fit(features, labels, subjects=owners)
@@ -52,11 +55,17 @@ class CoreSetClassifier(nn.Module):
         self.device = torch.device("cpu")
         self._core: StoredCore | None = None
         self._fitted: FittedHead | None = None
+        self._loaded_head: Head | None = None
         self._given_head()
 
     def _given_head(self) -> Head | None:
         head = getattr(self.sampler, "oracle", None) if self.head is None else self.head
         return None if head is None else as_head(head)
+
+    @property
+    def active_head(self) -> Head:
+        """The head that a fit uses: the one that was given, else that of a loaded state, else ridge."""
+        return self._given_head() or self._loaded_head or Ridge()
 
     def fit(self, features: Any, labels: Any, ids: Any = None, subjects: Any = None) -> Self:
         """Select a core, and fit the head to it.
@@ -77,11 +86,13 @@ class CoreSetClassifier(nn.Module):
         with fixed.full_precision(device):
             pool, classes = make_pool(features, labels, ids, self.num_classes, device, subjects)
             sampler = resolve(self.sampler, len(pool), pool.subjects)
-            (self._given_head() or Ridge()).check_size(min(getattr(sampler, "budget", None) or 0, len(pool)))
-            chosen = query(sampler, pool)
+            self.active_head.check_size(min(getattr(sampler, "budget", None) or 0, len(pool)))
+            choice = choose_core(sampler, pool, self.active_head)
+            choice.report(pool, log)
+            chosen, settings = choice.positions, describe(choice.sampler)
             ids = [pool.ids[position] for position in chosen.tolist()]
             subjects = pool.subjects and [pool.subjects[position] for position in chosen.tolist()]
-            return self.fit_core(pool.take(chosen), pool.labels[chosen], ids, describe(sampler), classes, subjects)
+            return self.fit_core(pool.take(chosen), pool.labels[chosen], ids, settings, classes, subjects)
 
     def fit_core(
         self,
@@ -93,7 +104,7 @@ class CoreSetClassifier(nn.Module):
         subjects: list[Id] | None = None,
     ) -> Self:
         """Take over fixed-point rows that were selected elsewhere and stand in the order of their ids."""
-        head = self._given_head() or Ridge()
+        head = self.active_head
         with fixed.full_precision(rows.device):
             core = StoredCore.of(rows, labels, ids, subjects, classes)
             self._core, self._fitted = core, head.fit_core(core)
@@ -229,4 +240,5 @@ class CoreSetClassifier(nn.Module):
         with fixed.full_precision(self.device):
             core = None if serving else StoredCore.from_state(state)
             self._core, self._fitted, self.settings = core, head.load(state, core), settings
+        self._loaded_head = head
         self._move(self.device)

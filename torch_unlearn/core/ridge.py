@@ -31,6 +31,9 @@ class Statistics:
             self.gram.addmm_(block.T, block, alpha=sign)
             self.sums.index_add_(0, labels[start : start + step], block, alpha=sign)
 
+    def to(self, device: torch.device) -> None:
+        self.gram, self.sums = self.gram.to(device), self.sums.to(device)
+
     @property
     def counts(self) -> Tensor:
         return self.sums[:, -1] / ONE

@@ -154,7 +154,7 @@ class StoredCore:
 
     def to(self, device: torch.device) -> None:
         self.rows, self.labels = self.rows.to(device), self.labels.to(device)
-        self.statistics.gram, self.statistics.sums = self.statistics.gram.to(device), self.statistics.sums.to(device)
+        self.statistics.to(device)
 
     def state(self) -> dict[str, Tensor]:
         rows, labels = self.survivors()

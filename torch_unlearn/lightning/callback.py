@@ -16,7 +16,7 @@ class SelectiveSampling(Sampling):
     """A callback that embeds the training set once, runs a sampler on it, and has the model train on that core alone.
 
     Args:
-        sampler: By default `GeneralBBQ(budget=0.1)`.
+        sampler: By default `GeneralBBQ()`, whose core sizes itself.
         encoder: Turns a batch of inputs into features, and must never have seen this data. A `LinearProbe` brings
             its own. By default vectors are used as they are, and images get a built-in encoder.
         seed: Seeds shuffling, augmentation and dropout. By default the sampler's seed.

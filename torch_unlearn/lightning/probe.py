@@ -1,4 +1,4 @@
-"""A frozen encoder under the ridge head."""
+"""A frozen encoder under a head that forgets exactly."""
 
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from torchmetrics import MeanMetric
 
 from torch_unlearn.core.classifier import CoreSetClassifier
 from torch_unlearn.core.fixed import full_precision
+from torch_unlearn.core.heads import BUILT_IN, Head, Oracle
 from torch_unlearn.data.encoders import BuiltinEncoder, encode, prepare
 from torch_unlearn.data.rows import input_of, places
 from torch_unlearn.errors import UnlearningError
@@ -29,11 +30,25 @@ class LinearProbe(CheckedModule):
         encoder: Turns a batch of inputs into features, and must never have seen this data. With None, vectors are
             used as they are, and images get a built-in encoder.
         num_classes: By default as many as the training set has.
+        head: `Ridge()`, `RandomFeatures()` or `KernelRidge()`. By default ridge, and a checkpoint brings its own.
+
+    Raises:
+        UnlearningError: If the head is of another kind.
+
+    Example:
+        >>> model = LinearProbe(PretrainedEncoder("timm/resnet18.a1_in1k"), head=RandomFeatures())
     """
 
-    def __init__(self, encoder: nn.Module | None = None, num_classes: int | None = None) -> None:
+    def __init__(
+        self, encoder: nn.Module | None = None, num_classes: int | None = None, head: Head | Oracle | None = None
+    ) -> None:
         super().__init__()
-        self.head = CoreSetClassifier(num_classes=num_classes)
+        if head is not None and type(head) not in BUILT_IN.values():
+            raise UnlearningError(
+                f"The head is {head!r:.60}. A request must rebuild it from a checkpoint, without your code, so pass "
+                "Ridge(), RandomFeatures() or KernelRidge(). A CoreSetClassifier takes any oracle."
+            )
+        self.head = CoreSetClassifier(num_classes=num_classes, head=head)
         self.num_classes = self.head.num_classes
         self.save_hyperparameters({"num_classes": self.num_classes}, logger=False)
         self.encoder = BuiltinEncoder() if encoder is None else encoder

@@ -13,9 +13,10 @@ from torch import Tensor
 
 from torch_unlearn.core.fixed import full_precision
 from torch_unlearn.core.group import Group
-from torch_unlearn.core.ids import id_order, keys
+from torch_unlearn.core.heads import Head
+from torch_unlearn.core.ids import id_order
 from torch_unlearn.core.pool import Pool
-from torch_unlearn.core.samplers import BBQ, GeneralBBQ, Uniform, describe, query, resolve
+from torch_unlearn.core.samplers import BBQ, GeneralBBQ, Uniform, choose_core, describe, resolve
 from torch_unlearn.data.classes import Classes, number_labels
 from torch_unlearn.data.embedding import Embedded, embed
 from torch_unlearn.data.encoders import BuiltinEncoder, Encoder
@@ -59,6 +60,11 @@ def encoder_of(trainer: Trainer, model: LightningModule) -> Encoder:
     return BuiltinEncoder() if encoder is None else encoder
 
 
+def head_of(model: LightningModule) -> Head | None:
+    """A probe's head, or None for a network."""
+    return model.head.active_head if isinstance(model, LinearProbe) else None
+
+
 def known_classes(
     data: Datasets, source: Source, before: RunRecord | None, labels: list[Any]
 ) -> tuple[Sequence[str | None] | None, list[int]]:
@@ -95,6 +101,8 @@ class Selector:
             ids = [dataset.ids[index] for index in indices]
             subjects = None if dataset.subjects is None else [dataset.subjects[index] for index in indices]
             sampler = resolve(sampling_of(self.trainer).sampler, len(indices), subjects)
+            if head := head_of(self.model):
+                head.check_size(min(getattr(sampler, "budget", None) or 0, len(indices)))
             if subjects is None and getattr(sampler, "subjects", None) is not None:
                 raise UnlearningError(
                     "The sampler limits `subjects`, and the data has none. Pass `subjects` to the DataModule."
@@ -105,13 +113,16 @@ class Selector:
             labels, classes = group.on_rank_zero(lambda: self._number_and_check(indices, ids, seen, constants))
             pool = Pool(ids, labels.to(self.device), shard.rows, self.device, group, subjects)
             # A user's sampler may reach for any row, so it gets them all on every rank.
-            chosen = query(sampler, pool if group.size == 1 or type(sampler) in _SHARDED_SAMPLERS else pool.whole())
+            is_sharded = group.size == 1 or type(sampler) in _SHARDED_SAMPLERS
+            choice = choose_core(sampler, pool if is_sharded else pool.whole(), head_of(self.model))
+            if group.rank == 0:
+                choice.report(pool, log)
+            chosen, settings = choice.positions, describe(choice.sampler)
 
             everyone = Manifest(
-                ids, subjects, seen.contents, labels.numpy(), seen.fingerprints, classes, describe(sampler)
+                ids, subjects, seen.contents, labels.numpy(), seen.fingerprints, classes, settings
             )
             manifest = everyone.keeping(np.isin(np.arange(len(ids)), chosen.cpu().numpy()))
-            log.info(_summary(manifest, everyone))
             num_classes = max(len(classes or ()), int(labels.max()) + 1)
             with full_precision(self.device):
                 return Selection(manifest, pool.take(chosen), classes, num_classes)
@@ -161,16 +172,6 @@ class Selector:
         # Where training examples often repeat each other, new ones are expected to repeat them too.
         expected = _CHANCE_COPIES + repeats[repeats > 1].sum() / repeats.sum()
         return [preflight.VALIDATION] if shared > expected * len(sample) else []
-
-
-def _summary(core: Manifest, everyone: Manifest) -> str:
-    text = (
-        f"The core holds {len(core.ids):,} of {len(everyone.ids):,} examples ({len(core.ids) / len(everyone.ids):.1%})"
-    )
-    if core.subjects is None or everyone.subjects is None:
-        return f"{text}."
-    stored, known = (len(set(keys(subjects))) for subjects in (core.subjects, everyone.subjects))
-    return f"{text}, from {stored:,} of {known:,} subjects ({stored / known:.1%})."
 
 
 def select_core(

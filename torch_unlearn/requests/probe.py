@@ -13,7 +13,7 @@ from torch_unlearn.core.ids import keys
 from torch_unlearn.core.stored import unpack
 from torch_unlearn.requests.learner import CoreRows, expect_conditions
 from torch_unlearn.store.checkpoints import Model
-from torch_unlearn.store.heads import frozen_digest, head_state, holds_a_head, load_head, with_head
+from torch_unlearn.store.heads import frozen_digest, head_state, holds_a_head, load_head, named_head, with_head
 from torch_unlearn.store.index import TrackedFile
 from torch_unlearn.store.record import RunRecord
 from torch_unlearn.store.tensors import environment, state_digest
@@ -67,15 +67,16 @@ class ProbeLearner:
         state, manifest = checkpoint["state_dict"], self.record.manifest
         head = head_state(state)
         on_gpu = torch.cuda.is_available() and not self.record.conditions["device"].startswith("cpu")
-        fresh = ProbeLearner(self.head.to("cuda" if on_gpu else "cpu"), self.record, device=self.head.device)
         try:
+            blank = CoreSetClassifier(head=named_head(state)).to("cuda" if on_gpu else "cpu")
+            fresh = ProbeLearner(blank, self.record, device=blank.device)
             if unpack(head["ids"]) != manifest.ids or frozen_digest(state) != self.record.frozen:
                 return False
             fresh.refit(self.record, CoreRows(head["rows"], len(head["sums"])))
             refitted = fresh.head.state_dict()
         except torch.OutOfMemoryError:
             raise
-        except (KeyError, ValueError, IndexError, RuntimeError):
+        except (KeyError, ValueError, IndexError, RuntimeError, TypeError):
             return False
         # The integers are the same on every machine, so they can prove a file wrong anywhere.
         if _integers(refitted) != _integers(head):

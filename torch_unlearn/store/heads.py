@@ -6,6 +6,8 @@ from typing import Any
 from torch import Tensor
 
 from torch_unlearn.core.classifier import CoreSetClassifier
+from torch_unlearn.core.heads import Head, saved_head
+from torch_unlearn.core.stored import unpack
 from torch_unlearn.errors import UnlearningError
 from torch_unlearn.store.tensors import state_digest
 
@@ -20,9 +22,15 @@ def load_head(checkpoint: dict[str, Any]) -> CoreSetClassifier:
     head = CoreSetClassifier()
     try:
         head.load_state_dict(head_state(checkpoint["state_dict"]))
-    except (RuntimeError, ValueError, KeyError) as error:
+    except (RuntimeError, ValueError, KeyError, TypeError) as error:
         raise UnlearningError(f"The probe's head is damaged ({error}). It was left as it is: use a backup.") from error
     return head
+
+
+def named_head(state: Mapping[str, Any]) -> Head:
+    """The kind of head, with its settings, that a probe's state names."""
+    head = head_state(state)
+    return saved_head(head, unpack(head["settings"]), None)
 
 
 def with_head(state: Mapping[str, Any], head: Mapping[str, Tensor]) -> dict[str, Any]:

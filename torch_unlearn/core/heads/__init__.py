@@ -7,18 +7,19 @@ from torch import Tensor
 from torch_unlearn.core.heads.base import FittedHead, Head
 from torch_unlearn.core.heads.kernel import KernelRidge
 from torch_unlearn.core.heads.oracle import Oracle, OracleHead
+from torch_unlearn.core.heads.random_features import RandomFeatures
 from torch_unlearn.core.heads.ridge import Ridge
 from torch_unlearn.errors import UnlearningError
 
-__all__ = ["FittedHead", "Head", "KernelRidge", "Oracle", "Ridge", "as_head", "saved_head"]
+__all__ = ["BUILT_IN", "FittedHead", "Head", "KernelRidge", "Oracle", "RandomFeatures", "Ridge", "as_head", "saved_head"]
 
-BUILT_IN = {kind.__name__: kind for kind in (Ridge, KernelRidge)}
+BUILT_IN = {kind.__name__: kind for kind in (Ridge, RandomFeatures, KernelRidge)}
 
 
 def as_head(head: Any) -> Head:
     """A head as it is, or the head that an oracle makes."""
     if isinstance(head, type) or not (isinstance(head, Head) or hasattr(head, "fit")):
-        raise UnlearningError(f"{head!r} is not a head. Pass one such as Ridge() or KernelRidge().")
+        raise UnlearningError(f"{head!r} is not a head. Pass one such as Ridge() or RandomFeatures().")
     return head if isinstance(head, Head) else OracleHead(head)
 
 

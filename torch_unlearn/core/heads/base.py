@@ -38,6 +38,14 @@ class Head(Protocol):
     def state_keys(self) -> tuple[str, ...]:
         """The keys of a fitted head's `state()`."""
 
+    @property
+    def max_core(self) -> int:
+        """The size at which a core that sizes itself must stop."""
+
+    @property
+    def confidence(self) -> float:
+        """How confident the oracle must be before a core that sizes itself is large enough for this head."""
+
     def settings(self) -> dict[str, Any]:
         """The entries that name this head in a saved state: `{"head": describe(self)}` for any new kind."""
 

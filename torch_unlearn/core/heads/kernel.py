@@ -34,12 +34,14 @@ class KernelRidge:
     penalty: float = 0.1
     bandwidth: float = 0.5
 
+    max_core = MAX_KERNEL_CORE
+
     def __post_init__(self) -> None:
         check_positive(self.penalty, "The penalty")
         check_positive(self.bandwidth, "The bandwidth")
 
     def check_size(self, count: int) -> None:
-        check_limit(count, MAX_KERNEL_CORE, "core examples for KernelRidge", "Lower the budget.")
+        check_limit(count, self.max_core, "core examples for KernelRidge", "Lower the budget.")
 
     def fit(self, features: Tensor, labels: Tensor, num_classes: int) -> Predictor:
         self.check_size(len(features))

@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from torch_unlearn.core import fixed, ridge
+from torch_unlearn.core.confidence import FOR_NON_LINEAR_HEADS
 from torch_unlearn.core.describe import describe
 from torch_unlearn.core.inputs import measure
+from torch_unlearn.core.limits import MAX_CORE
 from torch_unlearn.core.stored import StoredCore
 from torch_unlearn.errors import UnlearningError
 
@@ -45,6 +47,11 @@ class OracleHead:
 
     oracle: Oracle
     state_keys = ()
+    confidence = FOR_NON_LINEAR_HEADS
+
+    @property
+    def max_core(self) -> int:
+        return getattr(self.oracle, "max_core", MAX_CORE)
 
     def settings(self) -> dict[str, Any]:
         return {"oracle": describe(self.oracle)}
@@ -101,7 +108,7 @@ class FittedOracle:
     def serving_state(self) -> dict[str, Tensor]:
         raise UnlearningError(
             f"{type(self.oracle).__name__} predicts from the core itself, so there are no weights to export. "
-            "Serve the whole state_dict(), or use the ridge head."
+            "Serve the whole state_dict(), or use Ridge() or RandomFeatures() as the head."
         )
 
     def to(self, device: torch.device) -> None:

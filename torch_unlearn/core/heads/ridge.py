@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from torch_unlearn.core import fixed, ridge
+from torch_unlearn.core.confidence import FOR_RIDGE
 from torch_unlearn.core.inputs import measure
+from torch_unlearn.core.limits import MAX_CORE
 from torch_unlearn.core.stored import StoredCore
 
 Weights = tuple[Tensor, Tensor]
-_MOST_LEFT_OUT = 8192
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,8 @@ class Ridge:
     """
 
     state_keys = ("weight", "bias")
+    max_core = MAX_CORE
+    confidence = FOR_RIDGE
 
     def settings(self) -> dict[str, Any]:
         return {}
@@ -41,22 +44,34 @@ class Ridge:
 class FittedRidge:
     """Ridge on one core, or from an export. A request drops the weights, and their next use solves for them."""
 
+    # The most rows that the temperature is fitted to.
+    most_left_out = 8192
+
     def __init__(self, core: StoredCore | None, weights: Weights | None = None, temperature: float | None = None):
         self.core, self._weights, self._temperature = core, weights, temperature
 
     def remove(self, rows: Tensor, labels: Tensor) -> None:
         self._weights = self._temperature = None
 
-    def _solved(self) -> Weights:
+    def regressors(self, rows: Tensor) -> Tensor:
+        """The fixed-point rows that are regressed on, for some of the core's."""
+        return rows
+
+    def statistics(self) -> ridge.Statistics:
+        """The statistics of the core's regressors."""
+        assert self.core is not None
+        return self.core.statistics
+
+    def solved(self) -> Weights:
         if self._weights is None:
             assert self.core is not None
             with fixed.full_precision(self.core.rows.device):
-                self._weights = ridge.head_weights(self.core.statistics)
+                self._weights = ridge.head_weights(self.statistics())
         return self._weights
 
     def scores(self, features: Any) -> Tensor:
         """[x / ‖x‖, log₂ ‖x‖] @ weightᵀ + bias."""
-        weight, bias = self._solved()
+        weight, bias = self.solved()
         features, lengths = measure(features, weight.shape[1] - 1, weight.device)
         scores = features @ weight[:, :-1].T
         scores /= lengths
@@ -66,13 +81,13 @@ class FittedRidge:
     def temperature(self) -> float:
         if self._temperature is None and self.core is not None and len(self.core.slots) > 1:
             rows, labels = self.core.survivors()
-            step = -(-len(rows) // _MOST_LEFT_OUT)
-            left_out = ridge.leave_one_out(self.core.statistics, rows[::step], labels[::step])
+            step = -(-len(rows) // self.most_left_out)
+            left_out = ridge.leave_one_out(self.statistics(), self.regressors(rows[::step]), labels[::step])
             self._temperature = ridge.fit_temperature(*left_out)
         return self._temperature or 1.0
 
     def state(self) -> dict[str, Tensor]:
-        weight, bias = self._solved()
+        weight, bias = self.solved()
         return {"weight": weight.clone(), "bias": bias.clone()}
 
     def serving_state(self) -> dict[str, Tensor]:

@@ -3,7 +3,8 @@
 from torch_unlearn.core.describe import describe
 from torch_unlearn.core.samplers.base import Budgeted, Sampler, query, resolve
 from torch_unlearn.core.samplers.bbq import BBQ
+from torch_unlearn.core.samplers.choice import Choice, choose_core
 from torch_unlearn.core.samplers.general_bbq import GeneralBBQ
 from torch_unlearn.core.samplers.uniform import Uniform
 
-__all__ = ["BBQ", "Budgeted", "GeneralBBQ", "Sampler", "Uniform", "describe", "query", "resolve"]
+__all__ = ["BBQ", "Budgeted", "Choice", "GeneralBBQ", "Sampler", "Uniform", "choose_core", "describe", "query", "resolve"]

@@ -74,8 +74,6 @@ class BySubject(Budgeted):
     def __post_init__(self) -> None:
         if self.subjects is not None:
             object.__setattr__(self, "subjects", _check_amount(self.subjects, "`subjects`"))
-        elif self.budget is None:
-            object.__setattr__(self, "budget", Budgeted.budget)
         if self.budget is None:
             self._check_seed()
         else:
@@ -131,7 +129,7 @@ def _as_count(amount: int | float, total: int, rounding: Callable[[Fraction], in
 def resolve(sampler: Sampler, count: int, subjects: list[Id] | None = None) -> Sampler:
     """The sampler with its settings frozen for `count` examples, whose owners are `subjects`, if they have any."""
     if isinstance(sampler, type) or not (hasattr(sampler, "resolve") and hasattr(sampler, "select")):
-        raise UnlearningError(f"{sampler!r} is not a sampler. Pass one such as GeneralBBQ(budget=0.1).")
+        raise UnlearningError(f"{sampler!r} is not a sampler. Pass one such as GeneralBBQ().")
     if isinstance(sampler, BySubject) and subjects:
         sampler = sampler.resolve_subjects(count, len(set(keys(list(set(subjects))))))
     return sampler.resolve(count)

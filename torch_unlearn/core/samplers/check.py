@@ -7,9 +7,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from torch_unlearn.core.heads import Ridge
 from torch_unlearn.core.inputs import make_pool
 from torch_unlearn.core.pool import Pool
 from torch_unlearn.core.samplers.base import Sampler, query, resolve
+from torch_unlearn.core.samplers.choice import choose_core
 from torch_unlearn.errors import UnlearningError, some
 
 
@@ -36,7 +38,7 @@ def check_sampler(
         >>> check_sampler(GeneralBBQ(subjects=0.2), features, labels, subjects=owners)
     """
     pool, _ = make_pool(features, labels, None, None, torch.device("cpu"), subjects)
-    frozen = resolve(sampler, len(pool), pool.subjects)
+    frozen = choose_core(resolve(sampler, len(pool), pool.subjects), pool, Ridge()).sampler
 
     def core_of(kept: NDArray[np.bool_]) -> set[int]:
         index = np.flatnonzero(kept)

@@ -1,31 +1,36 @@
-"""A budgeted variant of GeneralBBQ (Gentile, Wang and Zhang, 2022)."""
+"""GeneralBBQ (Gentile, Wang and Zhang, 2022), in stages."""
 
-import math
-from dataclasses import dataclass
+import dataclasses
+from dataclasses import dataclass, field
+from numbers import Real
+from typing import Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from torch_unlearn.core.describe import OMIT_NONE
 from torch_unlearn.core.heads import Oracle, Ridge
+from torch_unlearn.core.limits import MAX_CORE
 from torch_unlearn.core.pool import Pool, turns
 from torch_unlearn.core.samplers.base import BySubject
-from torch_unlearn.core.samplers.rankers import Ranker, make_ranker
+from torch_unlearn.core.confidence import FOR_RIDGE
+from torch_unlearn.core.samplers.example_stages import ExampleStages
+from torch_unlearn.core.samplers.rankers import make_ranker
 from torch_unlearn.core.samplers.subject_stages import Index, next_subjects, within_limits
+from torch_unlearn.errors import UnlearningError
 
 STAGES = 16
 # By subject, the stages that query subjects, and those that then spend the rest of the budget on their examples.
 SUBJECT_STAGES, FILLING_STAGES = 8, 4
 FIRST_STAGE_SHARE = 0.05
-# A confident row sits out one stage for each this many widths by which its margin clears the queried rows'.
-REST_STEP = 0.1
-LONGEST_REST = 10
-_NEVER = 2**30
+# A core that sizes itself starts with about this many examples, and grows by this share a stage.
+START, GROWTH = 300, 0.2
 
 
 @dataclass(frozen=True)
 class GeneralBBQ(BySubject):
-    """Queries, in stages, the examples that the oracle is least sure of.
+    """Queries, in stages, the examples that the oracle is least sure of, until it is confident or a budget is spent.
 
     The first stage takes a few examples of every class. Each later one fits the oracle to all that were queried
     and takes those with the smallest margin / width, where the margin is the gap between the two top scores and,
@@ -36,32 +41,74 @@ class GeneralBBQ(BySubject):
 
     Args:
         budget: The most examples in the core: a float is a share of the dataset, rounded up, and an int is a count.
-            By default 0.1, or with `subjects`, half of what that many average subjects own.
+            By default the core sizes itself or, with `subjects`, holds half of what that many average subjects own.
         seed: Seeds the hash that picks the first stage and decides ties.
         oracle: A regression method in place of ridge, such as `KernelRidge()`.
         subjects: The most subjects in the core: a share, rounded down but at least one, or a count.
+        confidence: The share of its closest calls that the oracle must get right before a core stops growing,
+            between 0.5 and 1. By default it follows from the model: 0.62 for ridge, and 0.85 for a network. A fit
+            freezes the size that it reached as `budget`. With both, the same stages run until that budget is spent.
 
     Raises:
         UnlearningError: If a setting is out of range or, at selection, `subjects` is set and the data has none.
 
     Example:
+        >>> CoreSetClassifier(GeneralBBQ()).fit(features, labels)
         >>> CoreSetClassifier(GeneralBBQ(budget=0.05, subjects=0.15)).fit(features, labels, subjects=owners)
     """
 
     oracle: Oracle | Ridge | None = None
+    confidence: float | None = field(default=None, kw_only=True, metadata=OMIT_NONE)
 
-    # Law 1: all that steers a stage, its size included, is a function of the rows queried before it.
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.confidence is None:
+            return
+        if not (isinstance(self.confidence, Real) and 0.5 < self.confidence < 1):
+            raise UnlearningError(f"The confidence is {self.confidence!r}. Give a float between 0.5 and 1.")
+        if self.subjects is not None:
+            raise UnlearningError(
+                "A core that is limited to `subjects` ends at its budget, so `confidence` would do nothing. Drop one."
+            )
+        object.__setattr__(self, "confidence", float(self.confidence))
+
+    @property
+    def sizes_itself(self) -> bool:
+        """Whether the size of the core is still open."""
+        return self.budget is None and self.subjects is None
+
+    def aiming_at(self, confidence: float) -> Self:
+        """This sampler with a model's confidence, if it sizes itself and has none of its own."""
+        return dataclasses.replace(self, confidence=self.confidence or confidence) if self.sizes_itself else self
+
+    def select(self, pool: Pool) -> Tensor:
+        return self.run_stages(pool, MAX_CORE).core if self.sizes_itself else super().select(pool)
 
     def choose(self, pool: Pool, budget: int) -> Tensor:
+        return self.run_stages(pool, budget).core
+
+    def run_stages(self, pool: Pool, most: int) -> ExampleStages:
+        """Query `most` examples. A core that sizes itself stops earlier, once the oracle is confident."""
         shuffled = pool.shuffled(self.seed).cpu().numpy()
-        first = torch.from_numpy(_first_stage(pool, shuffled, budget)).to(pool.device)
-        ranker = make_ranker(pool, self.oracle or Ridge())
-        return _query_examples(ranker, [first], shuffled, _stage_sizes(len(first), budget, STAGES))
+        is_open_ended = self.sizes_itself or self.confidence is not None
+        start = START if is_open_ended else int(most * FIRST_STAGE_SHARE)
+        first = torch.from_numpy(_first_stage(pool, shuffled, start)[:most]).to(pool.device)
+        stages = ExampleStages(make_ranker(pool, self.oracle or Ridge()), [first], shuffled)
+        if not is_open_ended:
+            for size in _stage_sizes(len(first), most, STAGES):
+                stages.query(size)
+            return stages
+        # Neither a stage's size nor the end depends on the size of the pool, which unused examples would change.
+        while (count := len(stages.core)) < min(most, len(pool)):
+            if self.sizes_itself and stages.calls.share >= (self.confidence or FOR_RIDGE):
+                break
+            stages.query(min(round(GROWTH * max(count, START)), most - count))
+        return stages
 
     def choose_subjects(self, pool: Pool, budget: int, subjects: int) -> Tensor:
         shuffled, owners = pool.shuffled(self.seed).cpu().numpy(), pool.shuffled_owners(self.seed)
         by_owner = shuffled[np.argsort(owners[shuffled], kind="stable")]
-        first = within_limits(_first_stage(pool, by_owner, budget), owners, budget, subjects)
+        first = within_limits(_first_stage(pool, by_owner, int(budget * FIRST_STAGE_SHARE)), owners, budget, subjects)
         stages, stored = [torch.from_numpy(first).to(pool.device)], np.isin(owners, owners[first])
         start = len(np.unique(owners[first]))
         # Subjects arrive with about half of the budget. The other half goes to whoever owns the hardest examples.
@@ -73,74 +120,21 @@ class GeneralBBQ(BySubject):
             ranker.learn(stages[-1])
             stages.append(next_subjects(ranker, torch.cat(stages), owners, by_owner[~stored[by_owner]], count, each))
             stored |= np.isin(owners, owners[stages[-1].cpu().numpy()])
-        sizes = _stage_sizes(sum(map(len, stages)), budget, FILLING_STAGES)
-        return _query_examples(ranker, stages, shuffled[stored[shuffled]], sizes)
+        filling = ExampleStages(ranker, stages, shuffled[stored[shuffled]])
+        for size in _stage_sizes(len(filling.core), budget, FILLING_STAGES):
+            filling.query(size)
+        return filling.core
 
 
-def _first_stage(pool: Pool, order: Index, budget: int) -> Index:
-    """The first few positions of each class in `order`, with the classes taking turns."""
+def _first_stage(pool: Pool, order: Index, size: int) -> Index:
+    """About `size` positions: the first few of each class in `order`, and at least two, with the classes taking turns."""
     turn = turns(pool.labels.cpu().numpy()[order])
-    each = max(2, int(budget * FIRST_STAGE_SHARE) // int(np.count_nonzero(turn == 0)))
+    each = max(2, size // int(np.count_nonzero(turn == 0)))
     early = np.flatnonzero(turn < each)
-    return order[early[np.argsort(turn[early], kind="stable")][:budget]]
+    return order[early[np.argsort(turn[early], kind="stable")]]
 
 
 def _stage_sizes(start: int, end: int, stages: int) -> list[int]:
     """Stages that grow a count by a constant factor, since the oracle changes fastest while the core is small."""
     totals = {round(start * (end / start) ** (stage / stages)) for stage in range(stages + 1)}
     return [int(size) for size in np.diff(sorted(totals))]
-
-
-def _query_examples(ranker: Ranker, stages: list[Tensor], candidates: Index, sizes: list[int]) -> Tensor:
-    """The core after further stages of these sizes.
-
-    Args:
-        ranker: Has learned all of `stages` but the last.
-        stages: The positions that were queried so far. The new stages are appended.
-        candidates: The positions that the core may hold, in the order that decides ties.
-        sizes: How many examples each new stage queries, as long as there are any.
-    """
-    pool = ranker.pool
-    order = torch.from_numpy(candidates).to(pool.device)
-    ties = order.new_zeros(len(pool)).scatter_(0, order, torch.arange(len(order), device=pool.device))
-    # The stage at which each example is next measured.
-    due = torch.full_like(ties, _NEVER).index_fill_(0, order, 0).index_fill_(0, torch.cat(stages), _NEVER)
-    for stage, size in enumerate(sizes):
-        if sum(map(len, stages)) == len(candidates):
-            break
-        ranker.learn(stages[-1])
-        awake = (due[pool.shard] <= stage).nonzero()[:, 0]
-        if sum(pool.group.gather(len(awake))) < size:
-            awake = (due[pool.shard] < _NEVER).nonzero()[:, 0]
-        margins = ranker.margins(awake)
-        contenders, priorities = _contenders(ranker, awake, margins, size)
-        mine = awake[contenders] + pool.shard.start
-        table = pool.group.cat(torch.stack((mine.double(), priorities, margins[contenders]), 1))
-        table = table[ties[table[:, 0].long()].argsort()]
-        table = table[table[:, 1].argsort(stable=True)[:size]]
-        stages.append(table[:, 0].long())
-        rest = (margins - 2 * table[:, 2].max()).div_(REST_STEP * ranker.cap).clamp_(0, LONGEST_REST)
-        due[awake + pool.shard.start] = rest.long() + stage + 1
-        due[stages[-1]] = _NEVER
-    return torch.cat(stages)
-
-
-def _contenders(ranker: Ranker, awake: Tensor, margins: Tensor, size: int) -> tuple[Tensor, Tensor]:
-    """The places in `awake` of the `size` smallest margin / width, with any ties, and those values.
-
-    A bound on the width bounds the ratio from below, so only the rows that could still win are measured.
-    """
-    ratios = margins / ranker.width_bounds(awake)
-    known = margins == 0
-    count = min(size, len(awake))
-    while count:
-        # On a GPU, older versions of torch refuse kthvalue in deterministic mode.
-        cutoff = ratios.topk(count, largest=False, sorted=False).values.max()
-        if known[ratios <= cutoff].all():
-            break
-        # Looking a little past the cutoff saves rounds, as measuring a row can only push it back.
-        unknown = (~known & (ratios <= 1.25 * cutoff)).nonzero()[:, 0]
-        ratios[unknown] = margins[unknown] / ranker.widths(awake[unknown])
-        known[unknown] = True
-    best = (ratios <= (cutoff if count else math.inf)).nonzero()[:, 0]
-    return best, ratios[best]

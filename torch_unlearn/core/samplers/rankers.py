@@ -12,7 +12,7 @@ from torch import Tensor
 from torch_unlearn.core import fixed, ridge
 from torch_unlearn.core.heads.oracle import Oracle, fit_oracle
 from torch_unlearn.core.heads.ridge import Ridge
-from torch_unlearn.core.pool import Pool, seating
+from torch_unlearn.core.pool import BATCH, Pool, seating
 from torch_unlearn.errors import UnlearningError
 
 _SLACK = 1.001
@@ -24,6 +24,11 @@ def top_gap(scores: Tensor) -> Tensor:
         return scores.new_zeros(scores.shape[1])
     best, where = scores.max(0, keepdim=True)
     return best[0] - scores.scatter_(0, where, -math.inf).amax(0)
+
+
+def _top_two(scores: Tensor, classes: Tensor) -> Tensor:
+    """The best two of the `classes` for each row of (n, classes) scores. The lower class wins a tie."""
+    return classes[scores.argsort(dim=1, descending=True, stable=True)[:, :2]]
 
 
 class RidgeRanker:
@@ -46,7 +51,7 @@ class RidgeRanker:
         # More rows only shrink a width. A penalty that falls by a factor r can widen it by √r.
         if solution.penalty < self.penalty:
             self.stale *= math.sqrt(self.penalty / solution.penalty)
-        self.penalty = solution.penalty
+        self.penalty, self.classes = solution.penalty, solution.present
         latest = rows[:: -(-len(rows) // 32)].double() @ self.whitener
         leverage = min(float(latest.mul_(self.whitener_unit).square_().sum(1).mean()), 0.99)
         # Widths are capped at the typical one of the latest queried rows, had they been left out. The cap keeps
@@ -59,6 +64,10 @@ class RidgeRanker:
 
     def margins(self, index: Tensor) -> Tensor:
         return self._blocks(index, lambda block: top_gap(self.weight @ block.T)).mul_(self.weight_unit)
+
+    def guesses(self, positions: Tensor) -> Tensor:
+        blocks = self.pool.take(positions).split(fixed.block_rows(self.pool.rows.shape[1], self.pool.device))
+        return torch.cat([_top_two(block.double() @ self.weight.T, self.classes) for block in blocks])
 
     def width_bounds(self, index: Tensor) -> Tensor:
         return self.stale[index].clamp_max_(self.cap)
@@ -85,7 +94,7 @@ class OracleRanker:
     def learn(self, positions: Tensor) -> None:
         self.rows = torch.cat((self.rows, self.pool.take(positions)))
         self.labels = torch.cat((self.labels, self.pool.labels[positions]))
-        self.predictor, _ = fit_oracle(self.oracle, self.rows, self.labels)
+        self.predictor, self.classes = fit_oracle(self.oracle, self.rows, self.labels)
 
     def _batched(self, index: Tensor, measure: Callable[[Tensor], Tensor]) -> Tensor:
         values = torch.empty(len(index), dtype=torch.float64, device=self.pool.device)
@@ -99,6 +108,11 @@ class OracleRanker:
 
     def margins(self, index: Tensor) -> Tensor:
         return self._batched(index, lambda features: top_gap(self.predictor.scores(features).T.clone()))
+
+    def guesses(self, positions: Tensor) -> Tensor:
+        # These rows are all queried, so no unused one shares their batch.
+        blocks = self.pool.take(positions).split(BATCH)
+        return torch.cat([_top_two(self.predictor.scores(fixed.dequantize(block)), self.classes) for block in blocks])
 
     def width_bounds(self, index: Tensor) -> Tensor:
         return torch.full_like(index, math.inf, dtype=torch.float64)

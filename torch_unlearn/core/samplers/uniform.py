@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torch_unlearn.core.pool import Pool, turns
-from torch_unlearn.core.samplers.base import BySubject
+from torch_unlearn.core.samplers.base import Budgeted, BySubject
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,11 @@ class Uniform(BySubject):
     Example:
         >>> CoreSetClassifier(Uniform(budget=0.05, subjects=0.15)).fit(features, labels, subjects=owners)
     """
+
+    def __post_init__(self) -> None:
+        if self.budget is None and self.subjects is None:
+            object.__setattr__(self, "budget", Budgeted.budget)
+        super().__post_init__()
 
     def choose(self, pool: Pool, budget: int) -> Tensor:
         return pool.shuffled(self.seed)[:budget]
