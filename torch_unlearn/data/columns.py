@@ -1,0 +1,38 @@
+"""The columns and class names of a Hugging Face dataset, whatever its format or transform."""
+
+import sys
+from typing import Any
+
+from torch_unlearn.data.keys import LABEL_KEYS, Key
+
+
+def is_hugging_face(dataset: Any) -> bool:
+    # A folder named "datasets" in the working folder can be imported too.
+    kind = getattr(sys.modules.get("datasets"), "Dataset", None)
+    return kind is not None and isinstance(dataset, kind)
+
+
+def with_dict_rows(dataset: Any) -> Any:
+    """The dataset, in the plain format if its own makes a table of each row."""
+    if not is_hugging_face(dataset) or dataset.format["type"] not in ("pandas", "arrow", "polars"):
+        return dataset
+    return dataset.with_format(None, dataset.format["columns"])
+
+
+def stored_column(dataset: Any, name: str) -> list[Any]:
+    """A column as it is stored, with names in place of a `ClassLabel`'s numbers. No transform runs."""
+    values, names = dataset.with_format(None)[name][:], _names(dataset.features[name])
+    return values if names is None else [None if value in (None, -1) else names[value] for value in values]
+
+
+def class_names(dataset: Any, label_key: Key) -> list[str] | None:
+    """The names that the label's column gives to its numbers."""
+    keys = LABEL_KEYS if label_key is None else (label_key,)
+    column = next((key for key in keys if key in dataset.column_names), None)
+    return None if column is None else _names(dataset.features[column])
+
+
+def _names(feature: Any) -> list[str] | None:
+    """The names of a `ClassLabel`, or of a list of them."""
+    names: list[str] | None = getattr(getattr(feature, "feature", feature), "names", None)
+    return names

@@ -1,0 +1,71 @@
+"""A pandas DataFrame as a dataset."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.utils.data import Dataset
+
+from torch_unlearn.core.labels import UNLABELLED
+from torch_unlearn.core.tables import Columns, check_columns, is_numeric
+from torch_unlearn.data.keys import INPUT_KEYS, LABEL_KEYS, Key
+from torch_unlearn.errors import UnlearningError, some
+
+
+class Frame(Dataset[tuple[Any, Any]]):
+    """The rows of a DataFrame as (input, target) tuples.
+
+    Args:
+        input_key: The input's columns. By default a column of texts or arrays with a usual name, else all that are
+            left. One column of texts or arrays is passed on as it is, and other columns as one float vector.
+        label_key: The target's column, or a list of columns that make a float vector.
+        reserved: The columns that hold ids and subjects.
+    """
+
+    def __init__(self, frame: Any, input_key: Key, label_key: Key, reserved: Sequence[str]) -> None:
+        self.frame, self.column_names = frame, frame.columns.tolist()
+        if label_key is None:
+            label_key = next((name for name in LABEL_KEYS if name in frame.columns), None)
+        if label_key is None:
+            raise UnlearningError(
+                f"The table has the columns {some(self.column_names, 10)}, and which is the label is unclear. "
+                "Set `label_key`."
+            )
+        targets = label_key if isinstance(label_key, list) else [label_key]
+        if input_key is None:
+            left = [name for name in self.column_names if name not in (*targets, *reserved)]
+            input_key = next((name for name in INPUT_KEYS if name in left and not is_numeric(frame[name])), left)
+        check_columns(frame, [*targets, *(input_key if isinstance(input_key, list) else [input_key])])
+        if not isinstance(input_key, list) and is_numeric(frame[input_key]):
+            input_key = [input_key]
+        self.keys = input_key, label_key
+        self._inputs, self._targets = (
+            Columns(frame, key) if isinstance(key, list) else frame[key].array for key in self.keys
+        )
+        self._length = len(frame)
+
+    @property
+    def columns(self) -> list[Any] | None:
+        """The names of the columns that make the input, if that is a vector of them."""
+        return self._inputs.names if isinstance(self._inputs, Columns) else None
+
+    def ids(self) -> list[Any] | None:
+        """The DataFrame's index, where it names each row and is more than their positions."""
+        index = self.frame.index
+        is_usable = index.is_unique and index.inferred_type in ("integer", "string")
+        return index.tolist() if is_usable and index.tolist() != list(range(len(index))) else None
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, index: int) -> tuple[Any, Any]:
+        index = range(self._length)[index]
+        part, targets = slice(index, index + 1), self._targets
+        inputs = self._inputs[part][0]
+        if self.columns is not None:
+            inputs = torch.from_numpy(inputs)
+        if isinstance(targets, Columns):
+            return inputs, torch.from_numpy(targets[part][0])
+        if targets.dtype.kind == "f":
+            return inputs, torch.tensor(targets[part].to_numpy("float32", na_value=float("nan"))[0])
+        return inputs, UNLABELLED if targets[part].isna()[0] else targets[index]
