@@ -1,11 +1,13 @@
 # torch-unlearn fit --config configs/cifar10.yaml
-# A linear probe on ResNet-18 at 64 pixels. `root` may also hold image folders named train and test.
+# A probe with a non-linear head on ResNet-18 at 64 pixels. `root` may also hold image folders named train and test.
 model:
   class_path: torch_unlearn.LinearProbe
   init_args:
     encoder:
       class_path: torch_unlearn.PretrainedEncoder
       init_args: {name: timm/resnet18.a1_in1k, size: 64}
+    head:
+      class_path: torch_unlearn.RandomFeatures
 data:
   train_dataset:
     class_path: torch_unlearn.vision_dataset
@@ -22,4 +24,3 @@ trainer:
       init_args:
         sampler:
           class_path: torch_unlearn.GeneralBBQ
-          init_args: {budget: 0.1}

@@ -19,4 +19,3 @@ trainer:
       init_args:
         sampler:
           class_path: torch_unlearn.GeneralBBQ
-          init_args: {budget: 0.1}

@@ -1,5 +1,5 @@
 # torch-unlearn fit --config configs/fashion_mnist_cnn.yaml
-# A small CNN on a quarter of Fashion-MNIST. To forget from it, pass the config.yaml that `fit` prints.
+# A small CNN on a core of Fashion-MNIST. To forget from it, pass the config.yaml that `fit` prints.
 model:
   class_path: torch_unlearn.ImageClassifier
   init_args: {num_classes: 10, channels: 1, lr: 0.005, weight_decay: 0.5, flip: true}
@@ -20,4 +20,3 @@ trainer:
       init_args:
         sampler:
           class_path: torch_unlearn.GeneralBBQ
-          init_args: {budget: 0.25}

@@ -29,7 +29,7 @@ parser.add_argument("--root", default="datasets", help="Fashion-MNIST's IDX file
 parser.add_argument("--folder", help="use this folder of images, with a subfolder for each class")
 parser.add_argument("--size", type=int, default=32, help="the side that a folder's images, or a backbone's, get")
 parser.add_argument("--backbone", help="fine-tune this timm/ or torchvision/ network (default: a small CNN)")
-parser.add_argument("--budget", type=float, default=0.25)
+parser.add_argument("--budget", type=float, help="the core's share of the data (default: it sizes itself)")
 parser.add_argument("--epochs", type=int, default=6)
 parser.add_argument("--lr", type=float, default=3e-3)
 parser.add_argument("--output", default="runs/train_cnn", help="the folder for checkpoints and the ledger")

@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from torch_unlearn.lightning.datamodule import UnlearningDataModule as UnlearningDataModule
     from torch_unlearn.lightning.networks import ImageClassifier as ImageClassifier
     from torch_unlearn.lightning.probe import LinearProbe as LinearProbe
+    from torch_unlearn.planning.budgets import plan_budgets as plan_budgets
 
 # Names load on first use, so that the classifier does not wait for Lightning, nor `--help` for torch.
 _MODULES = {
@@ -57,6 +58,7 @@ _MODULES = {
     "lightning.datamodule": ["UnlearningDataModule"],
     "lightning.networks": ["ImageClassifier"],
     "lightning.probe": ["LinearProbe"],
+    "planning.budgets": ["plan_budgets"],
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}
 __all__ = sorted(_HOMES)

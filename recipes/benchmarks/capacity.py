@@ -49,7 +49,7 @@ def _curve(dataset: Dataset, skewed: bool, seed: int) -> dict[float, tuple[float
     def accuracy(classifier: CoreSetClassifier) -> float:
         return 100 * float((classifier(test_features).argmax(1) == test_labels).double().mean())
 
-    classifier = CoreSetClassifier(GeneralBBQ(seed=seed), classes).fit(features, labels)
+    classifier = CoreSetClassifier(GeneralBBQ(0.1, seed), classes).fit(features, labels)
     core = torch.tensor(classifier.queried_ids)
     generator = torch.Generator().manual_seed(seed)
     order = torch.randperm(len(labels), generator=generator)

@@ -106,7 +106,7 @@ def _rival(name: str, model: Any, split: Split, singles: int, after: Callable[[]
 
 def _fit_probe(split: Split, folder: Path, encoder: nn.Module | None = None) -> tuple[Any, Any, Path, float]:
     model, data = LinearProbe(encoder), UnlearningDataModule(TensorDataset(*split[:2]))
-    trainer = quiet_trainer(folder, callbacks=[SelectiveSampling()])
+    trainer = quiet_trainer(folder, callbacks=[SelectiveSampling(GeneralBBQ(0.1))])
     fit = seconds(trainer.fit, model, data)
     return model, data, Path(trainer.checkpoint_callback.best_model_path), fit
 

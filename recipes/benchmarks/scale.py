@@ -12,7 +12,7 @@ import torch
 from torch.utils.data import TensorDataset
 
 from recipes.benchmarks.shared import Data, duration, header, quiet_trainer, row, seconds
-from torch_unlearn import CoreSetClassifier, LinearProbe, SelectiveSampling, UnlearningDataModule
+from torch_unlearn import CoreSetClassifier, GeneralBBQ, LinearProbe, SelectiveSampling, UnlearningDataModule
 from torch_unlearn.store.tensors import state_digest
 
 SHAPES = ((100_000, 512, 10), (1_000_000, 512, 10), (100_000, 2048, 1000))
@@ -30,9 +30,9 @@ def _pool(count: int, width: int, classes: int) -> None:
     features = torch.randn(count, width)
     for block, part in zip(features.split(4096), labels.split(4096), strict=True):
         block += centres[part]
-    CoreSetClassifier().fit(features[:2000], labels[:2000])
+    CoreSetClassifier(GeneralBBQ(0.1)).fit(features[:2000], labels[:2000])
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    model = CoreSetClassifier()
+    model = CoreSetClassifier(GeneralBBQ(0.1))
     fit = min(seconds(lambda: model.fit(features, labels)(features[:1])) for _ in range(2 if classes < 100 else 1))
     request = seconds(lambda: (model.unlearn(model.queried_ids[0]), model(features[:1])))
     print(fit, request, (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) * 1024)
@@ -46,7 +46,7 @@ class _Timed(SelectiveSampling):
 
 
 def _ranks(ranks: int, images: str, folder: str) -> None:
-    select, model = _Timed(), LinearProbe()
+    select, model = _Timed(GeneralBBQ(0.1)), LinearProbe()
     trainer = quiet_trainer(folder, callbacks=[select], devices=ranks, strategy="ddp" if ranks > 1 else "auto")
     trainer.fit(model, UnlearningDataModule(TensorDataset(*torch.load(images, weights_only=True))))
     if trainer.is_global_zero:

@@ -192,7 +192,7 @@ def test_settings_are_frozen_as_counts_and_left_as_they_were_without_subjects():
     frozen = resolve(GeneralBBQ(subjects=0.15), 1000, subjects)
     assert describe(frozen) == {"name": "GeneralBBQ", "budget": 70, "seed": 0, "subjects": 7, "oracle": None}
     assert resolve(frozen, 9, subjects[:9]) == dataclasses.replace(GeneralBBQ(subjects=0.15), budget=70, subjects=7)
-    assert list(describe(GeneralBBQ()).items()) == [
+    assert list(describe(GeneralBBQ(0.1)).items()) == [
         ("name", "GeneralBBQ"),
         ("budget", 0.1),
         ("seed", 0),

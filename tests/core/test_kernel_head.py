@@ -6,7 +6,6 @@ from sklearn import kernel_ridge
 
 from tests.core.cases import CLASSES, bits, cases, make_case, seeded, some_of
 from torch_unlearn import CoreSetClassifier, GeneralBBQ, KernelRidge, Uniform, UnlearningError
-from torch_unlearn.core.heads import kernel
 
 
 def fit(case, kept=None, sampler=None):
@@ -48,7 +47,7 @@ def test_laws_1_and_2_hold_under_a_head_of_its_own(case):
 
 
 def test_a_core_too_large_for_the_kernel_is_refused_before_selection(monkeypatch):
-    monkeypatch.setattr(kernel, "MAX_KERNEL_CORE", 50)
+    monkeypatch.setattr(KernelRidge, "max_core", 50)
     with pytest.raises(UnlearningError, match="60 core examples for KernelRidge"):
         fit(make_case(), sampler=Uniform(0.5))
 

@@ -20,7 +20,7 @@ from torch_unlearn import (
     check_sampler,
 )
 from torch_unlearn.core import fixed
-from torch_unlearn.core.samplers import general_bbq
+from torch_unlearn.core.samplers import example_stages
 
 
 def accuracy(sampler, features, labels, split):
@@ -37,7 +37,7 @@ def measure_every_width(ranker, awake, margins, size):
 def test_lazy_widths_pick_what_measuring_every_width_picks(case):
     lazy = case.fit(GeneralBBQ(0.2))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(general_bbq, "_contenders", measure_every_width)
+        patch.setattr(example_stages, "_contenders", measure_every_width)
         assert case.fit(GeneralBBQ(0.2)).queried_ids == lazy.queried_ids
 
 
@@ -79,7 +79,7 @@ def test_a_float_budget_is_a_fraction_and_an_int_a_count(kind, budget, size):
 @pytest.mark.parametrize("kind", [GeneralBBQ, Uniform])
 def test_the_seed_changes_the_core(kind):
     case = make_case()
-    assert case.fit(kind(seed=0)).queried_ids != case.fit(kind(seed=1)).queried_ids
+    assert case.fit(kind(0.1, seed=0)).queried_ids != case.fit(kind(0.1, seed=1)).queried_ids
 
 
 def test_the_first_stage_finds_a_rare_class():
@@ -90,7 +90,7 @@ def test_the_first_stage_finds_a_rare_class():
 
 def test_general_bbq_beats_a_uniform_sample_on_digits():
     features, labels = load_digits(return_X_y=True)
-    scores = [[accuracy(kind(seed=s), features, labels, 1300) for s in range(5)] for kind in (GeneralBBQ, Uniform)]
+    scores = [[accuracy(kind(0.1, seed=s), features, labels, 1300) for s in range(5)] for kind in (GeneralBBQ, Uniform)]
     assert np.mean(scores[0]) > np.mean(scores[1]) + 0.02
 
 
@@ -98,8 +98,8 @@ def test_kernel_ridge_wins_where_no_line_separates():
     features, labels = make_circles(1200, noise=0.05, factor=0.5, random_state=0)
     # The ridge head sees a row's length, so the circles are moved to where that tells nothing.
     features += 20
-    assert accuracy(GeneralBBQ(oracle=KernelRidge()), features, labels, 800) > 0.98
-    assert accuracy(GeneralBBQ(), features, labels, 800) < 0.75
+    assert accuracy(GeneralBBQ(0.1, oracle=KernelRidge()), features, labels, 800) > 0.98
+    assert accuracy(GeneralBBQ(0.1), features, labels, 800) < 0.75
 
 
 def test_numpy_settings_are_recorded_as_numbers():
@@ -174,7 +174,7 @@ class Broken:
 
 def test_an_oracle_that_gives_nan_is_named():
     with pytest.raises(UnlearningError, match="Broken gave NaN"):
-        make_case().fit(GeneralBBQ(oracle=Broken()))
+        make_case().fit(GeneralBBQ(0.1, oracle=Broken()))
 
 
 @pytest.mark.parametrize(

@@ -7,9 +7,15 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 from tests import helpers as h
 from tests.lightning.variants import jitter
-from torch_unlearn import BBQ, ImageClassifier, UnlearningError
+from torch_unlearn import BBQ, GeneralBBQ, ImageClassifier, LinearProbe, RandomFeatures, UnlearningError
 
 DDP = {"strategy": "ddp", "devices": 2}
+PROBES = {"bbq": (BBQ(0.4), None), "probe": (GeneralBBQ(200), None), "self-sized": (GeneralBBQ(), RandomFeatures(16))}
+
+
+def fit_probe(name, root, options):
+    sampler, head = PROBES[name]
+    return h.fit(LinearProbe(None, 3, head), h.vectors(1500), root, options=options | {"sampler": sampler})
 
 
 def network(root, rows, **options):
@@ -35,8 +41,8 @@ if __name__ == "__main__":
         trainer, model, data = network("fresh", [h.vectors()[i] for i in core], ids=core)
         images = [(torch.full((3, 8, 8), i / 12), i % 3) for i in range(12)]
         found["cnn"] = h.fit(ImageClassifier(3), images, "cnn", options=DDP)[1].head.state_dict()
-        for name, options in (("bbq", {"sampler": BBQ(0.4)}), ("probe", {})):
-            _, probe, probe_data = h.fit(dataset=h.vectors(900), root=name, budget=200, options=DDP | options)
+        for name in PROBES:
+            _, probe, probe_data = fit_probe(name, name, DDP)
             probe_data.unlearn(range(50))
             found[name] = probe.state_dict()
     torch.save(found | {"state": model.state_dict()}, f"{sys.argv[1]}{trainer.global_rank}.pt")

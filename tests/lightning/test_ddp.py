@@ -2,7 +2,6 @@ import torch
 
 from tests import helpers as h
 from tests.lightning import ranks
-from torch_unlearn import BBQ
 
 
 def test_two_ranks_agree_with_one_on_the_core_and_retrain_together():
@@ -23,7 +22,8 @@ def test_two_ranks_agree_with_one_on_the_core_and_retrain_together():
         assert h.same(forgot[rank]["state"], fresh[rank]["state"])
     assert h.same(h.weights("run/checkpoints/last.ckpt"), fresh[0]["state"])
     assert h.same(fresh[0]["cnn"], fresh[1]["cnn"])
-    for name, options in (("bbq", {"sampler": BBQ(0.4)}), ("probe", {})):
-        _, probe, data = h.fit(dataset=h.vectors(900), root=f"alone-{name}", budget=200, options=options)
+    for name in ranks.PROBES:
+        _, probe, data = ranks.fit_probe(name, f"alone-{name}", {})
+        assert len(data.queried_ids) < 1500
         data.unlearn(range(50))
         assert h.same(probe, fresh[0][name]) and h.same(probe, fresh[1][name])

@@ -106,7 +106,7 @@ def test_a_default_trainer_fits_in_one_pass_and_reports():
     data, model = UnlearningDataModule(train, test, test), LinearProbe(None, 3)
     trainer = L.Trainer(accelerator="cpu", callbacks=[h.SelectiveSampling()])
     trainer.fit(model, data)
-    assert len(train.reads) < 600 + 100 and len(data.queried_ids) == 60
+    assert len(train.reads) < 600 + 100 and len(data.queried_ids) == 600
     probabilities = torch.cat(trainer.predict(model, data))
     accuracy = (probabilities.argmax(1) == test.tensors[1]).float().mean()
     assert accuracy > 0.75 and torch.allclose(probabilities.sum(1), torch.ones(90))

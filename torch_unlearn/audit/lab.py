@@ -5,22 +5,18 @@ from functools import cached_property
 from typing import Protocol
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from tqdm import tqdm
 
-from torch_unlearn.core import fixed
 from torch_unlearn.core.ids import keys
-from torch_unlearn.core.pool import Pool, allocate
+from torch_unlearn.core.pool import Pool
 from torch_unlearn.core.samplers import Sampler, query
 
 # Places in the pool. Those of a core or a request are in ascending order.
 Positions = NDArray[np.int64]
 # People by their numbers in `Lab.owners`.
 People = NDArray[np.int64]
-
-_BLOCK = 4096
 
 
 class Simulation(Protocol):
@@ -102,13 +98,7 @@ class Lab:
         """The core that the run's sampler, or another, selects from a dataset of these examples alone."""
         if not len(present):
             return present
-        pool, index, places = self.pool, torch.from_numpy(present), present.tolist()
-        rows = allocate(len(present), pool.rows.shape[1] - fixed.EXTRA, pool.device)
-        for part, block in zip(index.split(_BLOCK), rows.split(_BLOCK), strict=True):
-            block.copy_(pool.take(part))
-        ids = [pool.ids[place] for place in places]
-        subjects = None if pool.subjects is None else [pool.subjects[place] for place in places]
-        smaller = Pool(ids, pool.labels[index], rows, pool.device, subjects=subjects)
+        smaller = self.pool.part(present)
         return present[query(self.sampler if sampler is None else sampler, smaller).cpu().numpy()]
 
     def progress_bar(self, description: str, steps: int) -> tqdm:

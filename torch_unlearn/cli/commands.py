@@ -41,6 +41,15 @@ def fit(arguments: Namespace) -> Outcome:
     return Outcome("\n".join(f"{name}: {value}" for name, value in result.items()), result or None)
 
 
+def plan(arguments: Namespace) -> Outcome:
+    from torch_unlearn.planning.budgets import plan_budgets
+
+    build = _build(arguments)
+    assert build is not None
+    budgets = plan_budgets(build, plot=arguments.plot)
+    return Outcome(str(budgets), budgets)
+
+
 def forget(arguments: Namespace) -> Outcome:
     names = read_names(arguments)
     receipt = unlearn_checkpoint(

@@ -49,6 +49,8 @@ def _parser() -> argparse.ArgumentParser:
     command("demo", "train on digits, erase two people and check the result", None)
     fit = command("fit", "train from a config; further options, such as --trainer.max_epochs=3, override it", None)
     fit.add_argument("--config", required=True, help="a LightningCLI file, such as those in configs/")
+    plan = with_run(command("plan", "compare budgets by accuracy and cost, and store nothing", None), required=True)
+    plan.add_argument("--plot", help="also write a plot, as a .png, .svg or .pdf file")
     forget = with_run(with_request(command("forget", "erase examples, or with none named, finish what is pending")))
     forget.add_argument("--dry-run", action="store_true", help="say what would happen, and change nothing")
     forget.add_argument("--purge", action="store_true", help="delete other runs' stale files that cannot be updated")

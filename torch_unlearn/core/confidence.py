@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 # The share of close calls that the oracle must get right, by the model. A richer one needs more examples.
-FOR_RIDGE, FOR_NON_LINEAR_HEADS, FOR_NETWORKS = 0.62, 0.7, 0.85
+FOR_RIDGE, FOR_NON_LINEAR_HEADS, FOR_NETWORKS = 0.65, 0.7, 0.85
 # Over this many close calls, chance alone stays well below these shares.
 FEWEST_CALLS = 400
 

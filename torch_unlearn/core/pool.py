@@ -79,6 +79,16 @@ class Pool:
         """Rows of this rank's share, on the device that does the arithmetic."""
         return self.rows.index_select(0, index.to(self.rows.device)).to(self.device)
 
+    def part(self, positions: NDArray[np.int64]) -> "Pool":
+        """The pool of a dataset that has only the examples at these ascending positions."""
+        index, places = torch.from_numpy(positions), positions.tolist()
+        rows = allocate(len(places), self.rows.shape[1] - fixed.EXTRA, self.device)
+        step = fixed.block_rows(self.rows.shape[1], self.device)
+        for some_positions, block in zip(index.split(step), rows.split(step), strict=True):
+            block.copy_(self.take(some_positions))
+        subjects = None if self.subjects is None else [self.subjects[place] for place in places]
+        return Pool([self.ids[place] for place in places], self.labels[index], rows, self.device, subjects=subjects)
+
     def whole(self) -> "Pool":
         """The same pool with every row on every rank."""
         return Pool(self.ids, self.labels, self.group.cat(self.rows), self.device, subjects=self.subjects)

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ ABSENT = -1e4
 # The part of the head's scores that is plain ridge. It is the more accurate on an untouched core.
 RIDGE_SHARE = 0.08
 _WELL_CONDITIONED = 2**14
+_STRIPS, _MANY_ROWS = 4, 128
 
 
 class Statistics:
@@ -26,10 +28,16 @@ class Statistics:
     def add(self, rows: Tensor, labels: Tensor, sign: int = 1) -> None:
         # Integer sums are exact, so subtracting a row leaves no trace of it.
         step = 4 * fixed.block_rows(rows.shape[1], rows.device)
+        # XᵀX is symmetric. For many rows it pays to compute the upper half in strips, and to mirror it.
+        strips = _STRIPS if len(rows) >= _MANY_ROWS else 1
+        edges = [rows.shape[1] * number // strips for number in range(strips + 1)]
         for start in range(0, len(rows), step):
             block = rows[start : start + step].double()
-            self.gram.addmm_(block.T, block, alpha=sign)
+            for left, right in pairwise(edges):
+                self.gram[left:right, left:].addmm_(block[:, left:right].T, block[:, left:], alpha=sign)
             self.sums.index_add_(0, labels[start : start + step], block, alpha=sign)
+        for left, right in pairwise(edges[:-1]):
+            self.gram[right:, left:right] = self.gram[left:right, right:].T
 
     def to(self, device: torch.device) -> None:
         self.gram, self.sums = self.gram.to(device), self.sums.to(device)
@@ -124,13 +132,13 @@ def balance(solution: Solution) -> tuple[Tensor, Tensor]:
     return directions.mul_(scale).add_(identity, alpha=RIDGE_SHARE), offset
 
 
-def head_weights(statistics: Statistics) -> tuple[Tensor, Tensor]:
+def head_weights(statistics: Statistics, penalty: float | None = None) -> tuple[Tensor, Tensor]:
     """The ridge head's float32 `weight` and `bias`. An empty core scores every class alike."""
     classes, columns = statistics.sums.shape
     weight = statistics.sums.new_zeros(classes, columns - 1, dtype=torch.float32)
     if not statistics.gram[-1, -1]:
         return weight, weight.new_zeros(classes)
-    solution = solve(statistics, quick=True)
+    solution = solve(statistics, penalty, quick=True)
     matrix, offset = balance(solution)
     mixed = solution.weight @ matrix
     weight.index_copy_(0, solution.present, mixed.T.float()).mul_(ONE)
@@ -139,9 +147,11 @@ def head_weights(statistics: Statistics) -> tuple[Tensor, Tensor]:
     return weight, weight.new_full((classes,), ABSENT).index_copy_(0, solution.present, bias)
 
 
-def leave_one_out(statistics: Statistics, rows: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+def leave_one_out(
+    statistics: Statistics, rows: Tensor, labels: Tensor, penalty: float | None = None
+) -> tuple[Tensor, Tensor]:
     """Each row's scores had ridge left it out at the same penalty, and its label among the classes present."""
-    solution = solve(statistics)
+    solution = solve(statistics, penalty)
     block = rows.double()
     labels = torch.searchsorted(solution.present, labels)
     targets = torch.nn.functional.one_hot(labels, len(solution.present))

@@ -119,9 +119,7 @@ class Selector:
                 choice.report(pool, log)
             chosen, settings = choice.positions, describe(choice.sampler)
 
-            everyone = Manifest(
-                ids, subjects, seen.contents, labels.numpy(), seen.fingerprints, classes, settings
-            )
+            everyone = Manifest(ids, subjects, seen.contents, labels.numpy(), seen.fingerprints, classes, settings)
             manifest = everyone.keeping(np.isin(np.arange(len(ids)), chosen.cpu().numpy()))
             num_classes = max(len(classes or ()), int(labels.max()) + 1)
             with full_precision(self.device):

@@ -82,10 +82,18 @@ def models_in(trees: Sequence[Path]) -> Iterator[tuple[Path, Address]]:
 
 def ledger_for_run(root: Path, outputs: Sequence[Path], chosen: files.PathLike | None) -> Ledger:
     """The ledger of a run with this root folder, which saves to `outputs`. It is made only if none has been lost."""
-    place = ledger_above(root) if chosen is None else ledger_path(chosen)
-    if place is not None and place.exists():
+    return existing_ledger(root, outputs, chosen) or Ledger(_place_for_run(root, chosen), uuid.uuid4().hex)
+
+
+def _place_for_run(root: Path, chosen: files.PathLike | None) -> Path:
+    return (ledger_above(root) or _project_folder(root) / NAME) if chosen is None else ledger_path(chosen)
+
+
+def existing_ledger(root: Path, outputs: Sequence[Path], chosen: files.PathLike | None) -> Ledger | None:
+    """The ledger that such a run would use, or None if it would make one. One that has been lost is refused."""
+    place = _place_for_run(root, chosen)
+    if place.exists():
         return Ledger(place)
-    place = place or _project_folder(root) / NAME
     for path, address in models_in([place.parent, root, *outputs]):
         home = place_of(address, path)
         is_output = any(path.is_relative_to(folder) for folder in (root, *outputs))
@@ -94,7 +102,7 @@ def ledger_for_run(root: Path, outputs: Sequence[Path], chosen: files.PathLike |
         expected = files.joined(path.parent, address.relative)
         if home is None and (expected == place or (chosen is None and is_output and expected == root / NAME)):
             raise lost(address, path)
-    return Ledger(place, uuid.uuid4().hex)
+    return None
 
 
 def _project_folder(root: Path) -> Path:

@@ -11,7 +11,17 @@ from torch_unlearn.core.heads.random_features import RandomFeatures
 from torch_unlearn.core.heads.ridge import Ridge
 from torch_unlearn.errors import UnlearningError
 
-__all__ = ["BUILT_IN", "FittedHead", "Head", "KernelRidge", "Oracle", "RandomFeatures", "Ridge", "as_head", "saved_head"]
+__all__ = [
+    "BUILT_IN",
+    "FittedHead",
+    "Head",
+    "KernelRidge",
+    "Oracle",
+    "RandomFeatures",
+    "Ridge",
+    "as_head",
+    "saved_head",
+]
 
 BUILT_IN = {kind.__name__: kind for kind in (Ridge, RandomFeatures, KernelRidge)}
 

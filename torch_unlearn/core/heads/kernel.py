@@ -9,7 +9,6 @@ from torch import Tensor
 from torch_unlearn.core.heads.oracle import Predictor
 from torch_unlearn.core.limits import check_limit, check_positive
 
-MAX_KERNEL_CORE = 20_000
 _WELL_CONDITIONED = 2**16
 
 
@@ -34,7 +33,7 @@ class KernelRidge:
     penalty: float = 0.1
     bandwidth: float = 0.5
 
-    max_core = MAX_KERNEL_CORE
+    max_core = 20_000
 
     def __post_init__(self) -> None:
         check_positive(self.penalty, "The penalty")

@@ -18,7 +18,8 @@ from torch_unlearn.core.stored import StoredCore, pack
 
 # The projection holds Gaussian numbers in units of 1 / _STEPS, as int8.
 _STEPS = 32
-_GAIN = 2.0
+# The penalty is a row's variance times this, over the part of that variance which lies between the classes.
+_PENALTY, _LIGHTEST, _HEAVIEST = 0.11, 0.2, 4.0
 _BLOCK = 2048
 
 
@@ -90,7 +91,7 @@ class FittedRandomFeatures(FittedRidge):
     ) -> None:
         super().__init__(core, weights, temperature)
         self.head, self.projection = head, projection
-        self.scale = _GAIN / math.sqrt(head.width) / _STEPS
+        self.scale = math.sqrt(2 / head.width) / _STEPS
         self._statistics: ridge.Statistics | None = None
 
     def regressors(self, rows: Tensor) -> Tensor:
@@ -111,6 +112,18 @@ class FittedRandomFeatures(FittedRidge):
     def _add(self, statistics: ridge.Statistics, rows: Tensor, labels: Tensor, sign: int) -> None:
         for block, block_labels in zip(rows.split(_BLOCK), labels.split(_BLOCK), strict=True):
             statistics.add(self.regressors(block), block_labels, sign)
+
+    def penalty(self) -> float:
+        """Light where the classes lie far apart, and heavy where most of the variance is noise."""
+        statistics = self.statistics()
+        counts, sums = statistics.counts, statistics.sums[:, :-1]
+        count = max(float(counts.sum()), 1.0)
+        of_mean = float(sums.sum(0).square().sum()) / count
+        total = float(statistics.gram.diagonal()[:-1].sum()) - of_mean
+        between = float((sums.square().sum(1) / counts.clamp_min(1)).sum()) - of_mean
+        factor = min(max(_PENALTY * total / max(between, 1.0), _LIGHTEST), _HEAVIEST)
+        # The floor is the size of the rounding to fixed point. It keeps a core of equal rows solvable.
+        return max(total / count * factor, 1.0)
 
     def remove(self, rows: Tensor, labels: Tensor) -> None:
         super().remove(rows, labels)

@@ -62,11 +62,15 @@ class FittedRidge:
         assert self.core is not None
         return self.core.statistics
 
+    def penalty(self) -> float | None:
+        """The penalty, or None for that of `ridge.choose_penalty`."""
+        return None
+
     def solved(self) -> Weights:
         if self._weights is None:
             assert self.core is not None
             with fixed.full_precision(self.core.rows.device):
-                self._weights = ridge.head_weights(self.statistics())
+                self._weights = ridge.head_weights(self.statistics(), self.penalty())
         return self._weights
 
     def scores(self, features: Any) -> Tensor:
@@ -82,7 +86,8 @@ class FittedRidge:
         if self._temperature is None and self.core is not None and len(self.core.slots) > 1:
             rows, labels = self.core.survivors()
             step = -(-len(rows) // self.most_left_out)
-            left_out = ridge.leave_one_out(self.statistics(), self.regressors(rows[::step]), labels[::step])
+            rows, labels = self.regressors(rows[::step]), labels[::step]
+            left_out = ridge.leave_one_out(self.statistics(), rows, labels, self.penalty())
             self._temperature = ridge.fit_temperature(*left_out)
         return self._temperature or 1.0
 

@@ -7,4 +7,15 @@ from torch_unlearn.core.samplers.choice import Choice, choose_core
 from torch_unlearn.core.samplers.general_bbq import GeneralBBQ
 from torch_unlearn.core.samplers.uniform import Uniform
 
-__all__ = ["BBQ", "Budgeted", "Choice", "GeneralBBQ", "Sampler", "Uniform", "choose_core", "describe", "query", "resolve"]
+__all__ = [
+    "BBQ",
+    "Budgeted",
+    "Choice",
+    "GeneralBBQ",
+    "Sampler",
+    "Uniform",
+    "choose_core",
+    "describe",
+    "query",
+    "resolve",
+]

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from torch_unlearn.core.confidence import FOR_NETWORKS, FOR_RIDGE
 from torch_unlearn.core.fixed import full_precision
 from torch_unlearn.core.heads import Head, as_head
 from torch_unlearn.core.ids import keys
 from torch_unlearn.core.limits import MAX_CORE
 from torch_unlearn.core.pool import Pool
 from torch_unlearn.core.samplers.base import Sampler, query
-from torch_unlearn.core.confidence import FOR_NETWORKS, FOR_RIDGE
 from torch_unlearn.core.samplers.general_bbq import GeneralBBQ
 
 # A budget ends far short if the oracle has come less than this part of the way from chance to confidence.
@@ -67,10 +67,10 @@ def _run(sampler: GeneralBBQ, pool: Pool, most: int) -> tuple[Tensor, float]:
 def _self_sized(sampler: GeneralBBQ, pool: Pool, most: int) -> Choice:
     most = most if sampler.oracle is None else min(most, as_head(sampler.oracle).max_core)
     positions, share = _run(sampler, pool, most)
-    if len(positions) == len(pool):
-        reason = "The oracle was not confident before the examples ran out, so all are needed."
-    elif share >= (sampler.confidence or FOR_RIDGE):
+    if share >= (sampler.confidence or FOR_RIDGE):
         reason = f"It stopped there because the oracle is confident: it got {share:.0%} of its closest calls right."
+    elif len(positions) == len(pool):
+        reason = "The examples ran out before the oracle was confident, so all are kept."
     else:
         reason = "It stopped at the most examples that this head or oracle takes, before the oracle was confident."
     return Choice(positions, dataclasses.replace(sampler, budget=len(positions)), reason)

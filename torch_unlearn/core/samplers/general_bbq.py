@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torch_unlearn.core.confidence import FOR_RIDGE
 from torch_unlearn.core.describe import OMIT_NONE
 from torch_unlearn.core.heads import Oracle, Ridge
 from torch_unlearn.core.limits import MAX_CORE
 from torch_unlearn.core.pool import Pool, turns
 from torch_unlearn.core.samplers.base import BySubject
-from torch_unlearn.core.confidence import FOR_RIDGE
 from torch_unlearn.core.samplers.example_stages import ExampleStages
 from torch_unlearn.core.samplers.rankers import make_ranker
 from torch_unlearn.core.samplers.subject_stages import Index, next_subjects, within_limits
@@ -46,7 +46,7 @@ class GeneralBBQ(BySubject):
         oracle: A regression method in place of ridge, such as `KernelRidge()`.
         subjects: The most subjects in the core: a share, rounded down but at least one, or a count.
         confidence: The share of its closest calls that the oracle must get right before a core stops growing,
-            between 0.5 and 1. By default it follows from the model: 0.62 for ridge, and 0.85 for a network. A fit
+            between 0.5 and 1. By default it follows from the model: 0.65 for ridge, and 0.85 for a network. A fit
             freezes the size that it reached as `budget`. With both, the same stages run until that budget is spent.
 
     Raises:
@@ -127,7 +127,7 @@ class GeneralBBQ(BySubject):
 
 
 def _first_stage(pool: Pool, order: Index, size: int) -> Index:
-    """About `size` positions: the first few of each class in `order`, and at least two, with the classes taking turns."""
+    """About `size` positions: the first two or more of each class in `order`, with the classes taking turns."""
     turn = turns(pool.labels.cpu().numpy()[order])
     each = max(2, size // int(np.count_nonzero(turn == 0)))
     early = np.flatnonzero(turn < each)

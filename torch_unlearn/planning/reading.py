@@ -1,0 +1,117 @@
+"""The examples that a plan is made from. No erased one is read, and nothing is written."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from numpy.typing import NDArray
+from torch import Tensor
+
+from torch_unlearn.core.ids import id_order
+from torch_unlearn.core.pool import Pool
+from torch_unlearn.data.classes import Numbering, number_labels
+from torch_unlearn.data.embedding import Embedded, embed
+from torch_unlearn.data.source import Source
+from torch_unlearn.errors import UnlearningError
+from torch_unlearn.lightning import preflight
+from torch_unlearn.lightning.datasets import Datasets
+from torch_unlearn.lightning.saving import output_folders
+from torch_unlearn.lightning.selection import encoder_of
+from torch_unlearn.requests.screening import Screening
+from torch_unlearn.store import files
+from torch_unlearn.store.finding import existing_ledger
+from torch_unlearn.store.index import FileIndex
+from torch_unlearn.store.marks import ID, SUBJECT, Kind, Mask
+from torch_unlearn.store.scopes import Scope, all_scopes
+
+# Without a validation or a test set, one in this many people is held out.
+_HOLD_OUT_EVERY = 5
+_FEWEST = 10
+
+
+@dataclass(frozen=True)
+class Embeddings:
+    """A pool to select from, and the fixed-point rows and labels that accuracy is measured on."""
+
+    pool: Pool
+    classes: int
+    rows: Tensor
+    labels: Tensor
+    tested_on: str
+
+
+class _CautiousScreening(Screening):
+    """Puts off every example whose id or subject is erased in any scope, until the rest shows which scopes apply."""
+
+    def known_as_erased(self) -> Mask:
+        kinds = (Kind.ID, Kind.UNREAD_ID, Kind.SUBJECT, Kind.UNREAD_SUBJECT, Kind.COPY, Kind.DOUBT)
+        is_named = np.zeros(len(self.dataset.ids), bool)
+        for scope in all_scopes(self.ledger):
+            names = self.sighting.table(scope.name)[:, [ID, SUBJECT]]
+            is_named |= self.ledger.erased(scope.id).causes(names, *kinds).any(1)
+        return is_named
+
+
+class Reader:
+    """Embeds what is left of a run's datasets."""
+
+    def __init__(self, trainer: Trainer, model: LightningModule, data: Datasets) -> None:
+        self.data, self.encoder, self.device = data, encoder_of(trainer, model), trainer.strategy.root_device
+        self.progress = trainer.progress_bar_callback is not None
+        root = files.locate(trainer.default_root_dir).resolve()
+        ledger = data.index.ledger if data.index else existing_ledger(root, output_folders(trainer), data.ledger)
+        self.index = None if ledger is None else FileIndex(ledger)
+        self.scope: Scope | None = None
+
+    def read(self) -> Embeddings:
+        """The training set, with the validation set, else the test set, else a part of itself to test on."""
+        data, source, dataset = self.data, self.data.source, self.data.source.dataset_ids
+        indices = self._survivors(source)
+        if len(indices) < _FEWEST:
+            raise UnlearningError(f"Only {len(indices)} examples are left, and a plan needs {_FEWEST}. Add data.")
+        ids = [dataset.ids[index] for index in indices]
+        subjects = None if dataset.subjects is None else [dataset.subjects[index] for index in indices]
+        rows, seen = self._embed(source, indices)
+        labels, names = number_labels(seen.labels.tolist(), ids, data.classes or source.rows.folder_classes, None)
+        classes = max(len(names or ()), int(labels.max()) + 1)
+        pool = Pool(ids, labels.to(self.device), rows, self.device, subjects=subjects)
+
+        for split, name in (("val", "the validation set"), ("test", "the test set")):
+            other = data.held_out.get(split)
+            if other is None or preflight.overlap(source.rows.dataset, other.rows.dataset):
+                continue
+            if usable := self._survivors(other):
+                held, numbering = self._embed(other, usable), Numbering(names)
+                numbers = [numbering(label) if isinstance(label, str) else label for label in held.identities.labels]
+                return Embeddings(pool, classes, held.rows, torch.tensor(numbers), name)
+        return _holding_out(pool, classes)
+
+    def _survivors(self, source: Source) -> list[int]:
+        order = id_order(source.dataset_ids.ids)
+        if self.index is None:
+            return list(order)
+        screening = _CautiousScreening(self.index, source, self.data.name, self.data.is_named, self.scope)
+        keep = screening.survivors().tolist()
+        if source is self.data.source:
+            # A held-out set has no core to be recognised by, so it answers to the training set's scope.
+            links = [link for scope in all_scopes(self.index.ledger) if (link := screening.sighting.link(scope))]
+            self.scope = max(links, key=lambda link: (link.ids, link.subjects)).other if links else None
+        return [index for index in order if keep[index]]
+
+    def _embed(self, source: Source, indices: list[int]) -> Embedded:
+        return embed(source, indices, self.encoder, self.device, self.data.worker_options(), self.progress)
+
+
+def people_of(pool: Pool) -> NDArray[np.int64]:
+    """Each example's person, numbered from 0 in hash order. Without subjects, each example is a person."""
+    return pool.shuffled(1).argsort().cpu().numpy() if pool.subjects is None else pool.shuffled_owners(1)
+
+
+def _holding_out(pool: Pool, classes: int) -> Embeddings:
+    is_held = people_of(pool) % _HOLD_OUT_EVERY == 0
+    if is_held.all():
+        raise UnlearningError("One subject owns all examples, so nobody can be held out. Pass a `val_dataset`.")
+    held, kept = torch.from_numpy(np.flatnonzero(is_held)), np.flatnonzero(~is_held)
+    name = "a fifth of the training set, which was held out"
+    return Embeddings(pool.part(kept), classes, pool.take(held), pool.labels[held].cpu(), name)
