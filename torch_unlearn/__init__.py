@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from torch_unlearn.core.samplers.check import check_sampler as check_sampler
     from torch_unlearn.data.images import ImageFolder as ImageFolder
     from torch_unlearn.data.pretrained import PretrainedEncoder as PretrainedEncoder
+    from torch_unlearn.data.text import TextEncoder as TextEncoder
     from torch_unlearn.data.vision import vision_dataset as vision_dataset
     from torch_unlearn.errors import PendingError as PendingError
     from torch_unlearn.errors import UnlearningError as UnlearningError
@@ -54,6 +55,7 @@ _MODULES = {
     "data.images": ["ImageFolder"],
     "data.pretrained": ["PretrainedEncoder"],
     "data.vision": ["vision_dataset"],
+    "data.text": ["TextEncoder"],
     "errors": ["PendingError", "UnlearningError"],
     "lightning.callback": ["SelectiveSampling"],
     "lightning.datamodule": ["UnlearningDataModule"],

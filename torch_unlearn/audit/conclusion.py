@@ -27,6 +27,13 @@ class Finding:
     text: str
 
 
+_NOT_ATTACKED = Finding(
+    UNKNOWN,
+    "No attack was simulated.",
+    "The attack and the curves of accuracy need one class for each example, and this run has other targets.",
+)
+
+
 def conclude(report: Report) -> dict[str, Any]:
     """The findings of a report by name, and its headline."""
     evidence, membership, who = report["evidence"], report["membership"], unit(report)
@@ -36,11 +43,11 @@ def conclude(report: Report) -> dict[str, Any]:
         "unverified": _unverified(evidence["requests"]),
         "stale": _stale(evidence["files"]),
         "unchecked": _unchecked(evidence["files"]),
-        "erased": _erased(membership["erased"], who),
-        "never_used": _never_used(membership["never_used"], who),
-        "core": _core(membership["core"], who),
+        "erased": _erased(membership["erased"], who) if membership else _NOT_ATTACKED,
+        "never_used": membership and _never_used(membership["never_used"], who),
+        "core": membership and _core(membership["core"], who),
         "trace": _trace(report["trace"]["checkpoint"]),
-        "accuracy": _accuracy(report["accuracy"], report["run"], who),
+        "accuracy": report["accuracy"] and _accuracy(report["accuracy"], report["run"], who),
     }
     findings = {name: finding for name, finding in candidates.items() if finding}
     return {"headline": _headline(findings), "findings": {name: vars(finding) for name, finding in findings.items()}}
@@ -61,7 +68,7 @@ def _headline(findings: dict[str, Finding]) -> str:
     # These two are about the model in use, and not about erasure.
     shown -= {"core", "accuracy"}
     # Where nearly everyone is in the core, having too few outside it to attack is no news.
-    if findings["never_used"].level == UNKNOWN:
+    if "never_used" in findings and findings["never_used"].level == UNKNOWN:
         shown.remove("never_used")
     if findings["verification"].level == CLEAR and all(finding.level != ALERT for finding in findings.values()):
         shown.add("erased")

@@ -35,14 +35,14 @@ def render(report: Report) -> str:
         classes=_order_classes(report),
         classes_shown=_CLASSES_SHOWN,
         rates=RATES,
-        held_out=report["accuracy"]["tested_on"] == HELD_OUT,
+        held_out=report["accuracy"] and report["accuracy"]["tested_on"] == HELD_OUT,
     )
 
 
 def _order_classes(report: Report) -> list[Report]:
     """The classes by number or, if some must be folded away, by how much they lose to skewed deletions."""
     classes: list[Report] = report["classes"]
-    if len(classes) <= _CLASSES_SHOWN:
+    if len(classes) <= _CLASSES_SHOWN or not report["accuracy"]:
         return classes
     first, last = (report["accuracy"]["skewed"]["core"][place]["per_class"] for place in (0, -1))
     return sorted(classes, key=lambda entry: (last[entry["number"]] or 0) - (first[entry["number"]] or 0))

@@ -21,6 +21,7 @@ from torch_unlearn.checkpoint.opening import Build, Opened
 from torch_unlearn.checkpoint.restoring import build_throwaway, restore_run
 from torch_unlearn.checkpoint.status import status
 from torch_unlearn.checkpoint.verify import verify_checkpoint
+from torch_unlearn.core.labels import count_classes
 from torch_unlearn.core.limits import check_count
 from torch_unlearn.core.receipt import Capacity
 from torch_unlearn.data.seeding import isolated
@@ -178,7 +179,7 @@ def _describe(opened: Opened, survivors: Survivors, model: str, requests: list[d
 def _count_classes(survivors: Survivors) -> list[dict[str, Any]]:
     """The size of each class. A class may be a person, so its name stands nowhere else in the report."""
     labels, count = survivors.lab.labels, len(survivors.names)
-    everyone, core = (np.bincount(part, minlength=count).tolist() for part in (labels, labels[survivors.core]))
+    everyone, core = (count_classes(part, count).tolist() for part in (labels, labels[survivors.core]))
     return [
         {"number": number, "name": name, "surviving": everyone[number], "core": core[number]}
         for number, name in enumerate(survivors.names)
@@ -188,14 +189,16 @@ def _count_classes(survivors: Survivors) -> list[dict[str, Any]]:
 def _experiments(survivors: Survivors, probe: bool, references: int, rounds: int, seed: int) -> dict[str, Any]:
     """The three simulations, each with a random generator of its own."""
     lab, (for_curves, for_attack, for_trace) = survivors.lab, np.random.default_rng(seed).spawn(3)
-    held = None if survivors.tested_on else curves.hold_out(lab, for_curves)
-    steps = _PROBE_STEPS if probe else _NETWORK_STEPS
-    accuracy = curves.measure_accuracy(lab, survivors.core, held, len(survivors.names), steps, for_curves)
-    return {
-        "accuracy": {"tested_on": survivors.tested_on or curves.HELD_OUT} | accuracy,
-        "membership": measure_membership(lab, references, rounds, for_attack),
-        "trace": {
-            "checkpoint": trace.compare(survivors.core, lab.fresh_core),
-            "simulated": trace.measure_trace(lab, _TRACE_TRIALS, for_trace),
-        },
+    found: dict[str, Any] = {"accuracy": None, "membership": None}
+    # The curves and the attack read the score of an example's one class.
+    if lab.labels.ndim == 1 and (lab.labels >= 0).all():
+        held = None if survivors.tested_on else curves.hold_out(lab, for_curves)
+        steps = _PROBE_STEPS if probe else _NETWORK_STEPS
+        accuracy = curves.measure_accuracy(lab, survivors.core, held, len(survivors.names), steps, for_curves)
+        found["accuracy"] = {"tested_on": survivors.tested_on or curves.HELD_OUT} | accuracy
+        found["membership"] = measure_membership(lab, references, rounds, for_attack)
+    found["trace"] = {
+        "checkpoint": trace.compare(survivors.core, lab.fresh_core),
+        "simulated": trace.measure_trace(lab, _TRACE_TRIALS, for_trace),
     }
+    return found

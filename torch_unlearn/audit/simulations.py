@@ -13,7 +13,7 @@ from torch_unlearn.core.classifier import CoreSetClassifier
 from torch_unlearn.core.heads import Head
 from torch_unlearn.core.pool import Pool
 from torch_unlearn.data.encoders import eval_mode
-from torch_unlearn.data.rows import places
+from torch_unlearn.data.keys import places
 from torch_unlearn.data.source import Source
 from torch_unlearn.errors import UnlearningError
 from torch_unlearn.lightning import _compat
@@ -108,9 +108,11 @@ class NetworkSimulation:
                 batch = _compat.before_transfer(model, trainer.precision_plugin.convert_input(batch))
                 batch = trainer.strategy.batch_to_device(batch)
                 inputs, label = (batch[place] for place in places(batch, *source.rows.keys))
-                labels.append(label.reshape(-1).long().cpu())
+                is_one_hot = label.numel() > len(label)
+                labels.append((label.argmax(1) if is_one_hot else label.reshape(-1)).long().cpu())
                 scores.append(self._forward(inputs, len(label)))
-        return torch.cat(scores), torch.cat(labels)
+        is_labelled = torch.cat(labels) >= 0
+        return torch.cat(scores)[is_labelled], torch.cat(labels)[is_labelled]
 
     def _forward(self, inputs: Any, count: int) -> Tensor:
         model, classes = self.learner.model, int(self.everyone.manifest.labels.max()) + 1

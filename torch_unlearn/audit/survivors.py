@@ -10,9 +10,10 @@ import numpy as np
 from torch_unlearn.audit.lab import Lab, Positions, Simulation
 from torch_unlearn.audit.simulations import NetworkSimulation, ProbeSimulation
 from torch_unlearn.core.ids import Id, id_order, keys
+from torch_unlearn.core.labels import count_classes
 from torch_unlearn.core.pool import Pool
 from torch_unlearn.core.samplers import GeneralBBQ, Sampler, describe, resolve
-from torch_unlearn.data.classes import Classes, Numbering, number_labels
+from torch_unlearn.data.classes import Classes, Numbering
 from torch_unlearn.data.embedding import Embedded, embed
 from torch_unlearn.data.source import Source
 from torch_unlearn.errors import UnlearningError
@@ -20,7 +21,8 @@ from torch_unlearn.lightning import preflight
 from torch_unlearn.lightning.learner import NetworkLearner
 from torch_unlearn.lightning.run import Run
 from torch_unlearn.lightning.sampling import sampling_of
-from torch_unlearn.lightning.selection import encoder_of, head_of, known_classes
+from torch_unlearn.lightning.selection import head_of
+from torch_unlearn.lightning.targets import number_targets, selection_encoder, takes_any_target
 from torch_unlearn.requests.screening import refuse_other_length
 from torch_unlearn.store.index import FileIndex
 from torch_unlearn.store.record import NO_EXAMPLES, Manifest
@@ -53,28 +55,26 @@ def read_survivors(run: Run, index: FileIndex, progress: bool) -> Survivors:
     subjects = None if owners is None else [owners[index] for index in indices]
     sampler = _frozen_sampler(run, len(indices), subjects)
     rows, seen = _embed(run, source, indices, progress)
-    names = seen.labels.tolist()
-    known, reserved = known_classes(run.data, source, record, names)
-    labels, classes = number_labels(
-        names, ids, known, getattr(run.model, "num_classes", None) if record.probe else None, reserved
-    )
-    count = max(record.num_classes, int(labels.max()) + 1, len(classes or ()))
+    labels, classes = number_targets(run.trainer, run.model, run.data, source, record, seen.labels.tolist(), ids)
+    count = len(count_classes(labels.numpy(), max(record.num_classes, len(classes or ()))))
     pool = Pool(ids, labels.to(device), rows, device, subjects=subjects)
+    manifest = Manifest(ids, subjects, seen.contents, labels.numpy(), seen.fingerprints, classes, {})
+    if not takes_any_target(run.trainer, run.model):
+        pool, positions = pool.labelled()
+        manifest = manifest.keeping(np.isin(np.arange(len(ids)), positions.cpu().numpy()))
     tested_on, held_out = _held_out(run)
     simulation: Simulation
     if isinstance(run.learner, NetworkLearner):
-        manifest = Manifest(ids, subjects, seen.contents, labels.numpy(), seen.fingerprints, classes, {})
         everyone = dataclasses.replace(record, manifest=manifest, validation=NO_EXAMPLES)
         simulation = NetworkSimulation(run.learner, everyone, held_out)
-    elif held_out is None:
+    elif held_out is None or labels.ndim == 2:
         simulation = ProbeSimulation(pool, count, head=head_of(run.model))
     else:
-        test, numbering = _embed(run, *held_out, progress), Numbering(classes)
-        numbers = [numbering(label) if isinstance(label, str) else label for label in test.identities.labels]
-        test_ids = [held_out[0].dataset_ids.ids[index] for index in held_out[1]]
-        test_labels, _ = number_labels([*numbers], test_ids, None, count)
-        simulation = ProbeSimulation(pool, count, (test.rows, test_labels), head_of(run.model))
-    places = {key: place for place, key in enumerate(keys(ids))}
+        test = _embed(run, *held_out, progress).labelled(Numbering(classes))
+        if (test[1] >= count).any():
+            raise UnlearningError(f"A label of the {tested_on} is out of range: classes are numbered 0 to {count - 1}.")
+        simulation = ProbeSimulation(pool, count, test, head_of(run.model))
+    places = {key: place for place, key in enumerate(keys(pool.ids))}
     core = np.array([places[key] for key in keys(record.manifest.ids)], dtype=np.int64)
     lab = Lab(pool, sampler, simulation, progress)
     return Survivors(lab, core, [*(classes or ()), *[None] * count][:count], tested_on)
@@ -118,7 +118,7 @@ def _frozen_sampler(run: Run, count: int, subjects: list[Id] | None) -> Sampler:
 
 
 def _embed(run: Run, source: Source, indices: Sequence[int], progress: bool) -> Embedded:
-    encoder, device = encoder_of(run.trainer, run.model), run.trainer.strategy.root_device
+    encoder, device = selection_encoder(run.trainer, run.model), run.trainer.strategy.root_device
     return embed(source, list(indices), encoder, device, run.data.worker_options(), progress)
 
 

@@ -9,12 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from torch_unlearn.core import fixed, limits
-from torch_unlearn.core.heads import FittedHead, Head, Oracle, Ridge, as_head, saved_head
+from torch_unlearn.core.heads import FittedHead, Head, Oracle, Ridge, Standardized, as_head, saved_head
 from torch_unlearn.core.ids import Id, distinct, keys
 from torch_unlearn.core.inputs import make_pool
+from torch_unlearn.core.labels import MULTICLASS, MULTILABEL, check_task
 from torch_unlearn.core.receipt import Capacity, Receipt
 from torch_unlearn.core.samplers import GeneralBBQ, Sampler, choose_core, describe, resolve
 from torch_unlearn.core.stored import STATE_KEYS, StoredCore, pack, unpack
+from torch_unlearn.core.tables import Columns, is_frame
 from torch_unlearn.errors import UnlearningError
 
 log = logging.getLogger("torch_unlearn")
@@ -33,6 +35,7 @@ class CoreSetClassifier(nn.Module):
         num_classes: By default one more than the largest label.
         head: What predicts from the core: `Ridge()`, `RandomFeatures()`, `KernelRidge()` or your own `Oracle`.
             By default the sampler's `oracle` where it has one, else `Ridge()`, and a loaded state brings its own.
+        task: "multiclass", or "multilabel" where an example may have any number of classes.
 
     Example:
         >>> clf = CoreSetClassifier(GeneralBBQ(budget=0.05, subjects=0.15)).fit(features, labels, subjects=owners)
@@ -42,15 +45,21 @@ class CoreSetClassifier(nn.Module):
     """
 
     def __init__(
-        self, sampler: Sampler | None = None, num_classes: int | None = None, *, head: Head | Oracle | None = None
+        self,
+        sampler: Sampler | None = None,
+        num_classes: int | None = None,
+        *,
+        head: Head | Oracle | None = None,
+        task: str = MULTICLASS,
     ) -> None:
         super().__init__()
         if num_classes is not None:
             num_classes = int(num_classes) if isinstance(num_classes, np.integer) else num_classes
             limits.check_count(num_classes, "num_classes")
             limits.check_classes(num_classes)
+        check_task(task)
         self.sampler = GeneralBBQ() if sampler is None else sampler
-        self.num_classes, self.head = num_classes, head
+        self.num_classes, self.head, self.task = num_classes, head, task
         self.settings: dict[str, Any] = {}
         self.device = torch.device("cpu")
         self._core: StoredCore | None = None
@@ -71,8 +80,9 @@ class CoreSetClassifier(nn.Module):
         """Select a core, and fit the head to it.
 
         Args:
-            features: An (n, d) tensor or array, which may be memory-mapped.
-            labels: n class numbers.
+            features: An (n, d) tensor or array, which may be memory-mapped, or a DataFrame, whose columns are
+                standardised by the surviving core.
+            labels: n class numbers, with -1 for an unlabelled example, or n rows with a 0 or 1 for each class.
             ids: n distinct ints or strings. By default 0..n-1.
             subjects: The owner of each example, as a list in their order or a mapping from their ids.
 
@@ -84,12 +94,15 @@ class CoreSetClassifier(nn.Module):
         """
         device = features.device if isinstance(features, Tensor) and not features.is_cpu else self.device
         with fixed.full_precision(device):
-            pool, classes = make_pool(features, labels, ids, self.num_classes, device, subjects)
+            features = Columns(features) if is_frame(features) else features
+            pool, classes = make_pool(features, labels, ids, self.num_classes, device, subjects, self.task)
             sampler = resolve(self.sampler, len(pool), pool.subjects)
             self.active_head.check_size(min(getattr(sampler, "budget", None) or 0, len(pool)))
             choice = choose_core(sampler, pool, self.active_head)
             choice.report(pool, log)
             chosen, settings = choice.positions, describe(choice.sampler)
+            if isinstance(features, Columns):
+                settings["columns"] = features.names
             ids = [pool.ids[position] for position in chosen.tolist()]
             subjects = pool.subjects and [pool.subjects[position] for position in chosen.tolist()]
             return self.fit_core(pool.take(chosen), pool.labels[chosen], ids, settings, classes, subjects)
@@ -105,10 +118,15 @@ class CoreSetClassifier(nn.Module):
     ) -> Self:
         """Take over fixed-point rows that were selected elsewhere and stand in the order of their ids."""
         head = self.active_head
+        if fixed.are_whole(rows) and not isinstance(head, Standardized):
+            head = Standardized(head)
         with fixed.full_precision(rows.device):
             core = StoredCore.of(rows, labels, ids, subjects, classes)
             self._core, self._fitted = core, head.fit_core(core)
         self.settings, self.device = settings | head.settings(), rows.device
+        self.task = MULTICLASS if labels.ndim == 1 else MULTILABEL
+        if self.task == MULTILABEL:
+            self.settings["task"] = self.task
         return self
 
     @property
@@ -173,13 +191,16 @@ class CoreSetClassifier(nn.Module):
 
     def forward(self, features: Any) -> Tensor:
         """(n, classes) scores. A class with no example in the core scores −10,000."""
+        if is_frame(features):
+            features = Columns(features, self.settings.get("columns"))[:]
         return self.fitted_head.scores(features)
 
     def predict_proba(self, features: Any) -> Tensor:
         """(n, classes) probabilities, with a temperature fitted to held-out scores of the surviving core."""
         with fixed.full_precision(self.device):
             temperature = self.fitted_head.temperature()
-        return (self(features) / temperature).softmax(-1)
+        scores: Tensor = self(features) / temperature
+        return scores.sigmoid() if self.task == MULTILABEL else scores.softmax(-1)
 
     def serving_state(self) -> dict[str, Tensor]:
         """The head's weights and temperature, without the core. `load_state_dict` takes it.
@@ -188,7 +209,13 @@ class CoreSetClassifier(nn.Module):
             UnlearningError: If the head predicts from the core's rows, as `KernelRidge` does.
         """
         with fixed.full_precision(self.device):
-            return self.fitted_head.serving_state()
+            state = self.fitted_head.serving_state()
+        own = {name: self.settings[name] for name in ("columns", "task") if name in self.settings}
+        return (
+            state | {"settings": pack((unpack(state["settings"]) if "settings" in state else {}) | own)}
+            if own
+            else state
+        )
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         # Follow moves between devices but not casts: `half()` would destroy the exact statistics.
@@ -237,8 +264,11 @@ class CoreSetClassifier(nn.Module):
         classes = len(state["bias" if serving else "sums"])
         if self.num_classes not in (None, classes):
             raise UnlearningError(f"The state has {classes} classes and this classifier {self.num_classes}.")
+        task = settings.get("task", MULTICLASS)
+        if self.task not in (MULTICLASS, task):
+            raise UnlearningError(f"The state is {task} and this classifier {self.task}. Build it with the same task.")
         with fixed.full_precision(self.device):
             core = None if serving else StoredCore.from_state(state)
             self._core, self._fitted, self.settings = core, head.load(state, core), settings
-        self._loaded_head = head
+        self._loaded_head, self.task = head.head if isinstance(head, Standardized) else head, task
         self._move(self.device)

@@ -17,6 +17,8 @@ EXTRA = 2
 PER_OCTAVE = 2**10
 OCTAVES = 31
 _FINE = 2**18
+# In the length column, a value that no length has. It marks a row that keeps its features whole.
+_WHOLE = -(2**15)
 
 
 def block_rows(columns: int, device: torch.device) -> int:
@@ -41,8 +43,26 @@ def quantize(features: Tensor) -> Tensor:
     return rows
 
 
+def keep_whole(features: Tensor) -> Tensor:
+    """(n, d) features to (n, 2d + 2) int16 rows that hold their float32 bits, for a table's columns.
+
+    A direction would round away a small column beside a large one. NaN stands for a missing value.
+    """
+    values = features.float().nan_to_num(torch.nan, torch.inf, -torch.inf).contiguous()
+    marks = torch.full((len(values), EXTRA), _WHOLE, dtype=torch.int16, device=values.device)
+    marks[:, -1] = ~values.isinf().any(1) * ONE
+    return torch.cat((values.view(torch.int16), marks), 1)
+
+
+def are_whole(rows: Tensor) -> bool:
+    """Whether these rows come from `keep_whole`."""
+    return bool((rows[:1, -2] == _WHOLE).any())
+
+
 def dequantize(rows: Tensor) -> Tensor:
     """The features that the rows stand for, in float64, to about three digits."""
+    if are_whole(rows):
+        return rows[:, :-EXTRA].clone(memory_format=torch.contiguous_format).view(torch.float32).double()
     steps = torch.arange(PER_OCTAVE, dtype=torch.float64).div(PER_OCTAVE).exp2().to(rows.device)
     level = rows[:, -2:-1].long()
     # A table and a power of two give the same bits wherever the row stands; a vectorised exp2 need not.

@@ -11,16 +11,12 @@ MULTICLASS, MULTILABEL = "multiclass", "multilabel"
 UNLABELLED = -1
 # The second is what torch's losses ignore by default.
 UNLABELLED_MARKS = (UNLABELLED, -100)
-_MANY_CLASSES = 100
+MANY_CLASSES = 100
 
 OTHER_TARGETS = (
     "A network can learn any target: select with Uniform(), or name a column of classes as `label_key`. "
     'For several classes an example, set task="multilabel".'
 )
-
-
-class NotClasses(UnlearningError):
-    """The targets are something other than classes."""
 
 
 def check_task(task: object) -> None:
@@ -38,12 +34,12 @@ def count_classes(labels: NDArray[Any], least: int = 0) -> NDArray[np.int64]:
 def refuse_quantity(values: NDArray[Any], are_floats: bool) -> None:
     """Refuse whole numbers that look like a count or a measurement, where nobody has said how many classes there are."""
     distinct, sizes = np.unique(values[values >= 0], return_counts=True)
-    if not len(distinct) or distinct[-1] < _MANY_CLASSES:
+    if not len(distinct) or distinct[-1] < MANY_CLASSES:
         return
     # Classes are numbered without gaps, and each has several examples. A quantity thins out towards its ends.
     lone = np.count_nonzero(sizes == 1)
     if are_floats or lone > len(distinct) / 10 or (lone and len(distinct) < distinct[-1] / 2):
-        raise NotClasses(
+        raise UnlearningError(
             f"The labels take {len(distinct):,} values from {distinct[0]:g} to {distinct[-1]:g}, like a quantity. "
             "As classes, each value would be unrelated to the next. If they are classes, say so with the model's "
             f"`num_classes` or the DataModule's `classes`. {OTHER_TARGETS}"

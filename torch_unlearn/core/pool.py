@@ -14,6 +14,7 @@ from torch import Tensor
 from torch_unlearn.core import fixed
 from torch_unlearn.core.group import ALONE, Group
 from torch_unlearn.core.ids import Id, id_hashes, mix
+from torch_unlearn.core.labels import labelled
 from torch_unlearn.core.limits import check_features
 from torch_unlearn.errors import UnlearningError, some
 
@@ -89,6 +90,12 @@ class Pool:
         subjects = None if self.subjects is None else [self.subjects[place] for place in places]
         return Pool([self.ids[place] for place in places], self.labels[index], rows, self.device, subjects=subjects)
 
+    def labelled(self) -> tuple["Pool", Tensor]:
+        """The pool of the examples that have a label, and their positions in this one."""
+        positions = labelled(self.labels.cpu().numpy())
+        pool = self if len(positions) == len(self) else self.part(positions)
+        return pool, torch.from_numpy(positions).to(self.device)
+
     def whole(self) -> "Pool":
         """The same pool with every row on every rank."""
         return Pool(self.ids, self.labels, self.group.cat(self.rows), self.device, subjects=self.subjects)
@@ -123,15 +130,15 @@ def as_tensor(block: Any) -> Tensor:
     return torch.as_tensor(block)
 
 
-def quantize_all(features: Any, order: list[int] | None, device: torch.device) -> Tensor:
+def quantize_all(features: Any, order: list[int] | None, device: torch.device, whole: bool = False) -> Tensor:
     """The rows of a tensor or a (memory-mapped) array, put in `order`. The input is read once, front to back."""
     count, width = features.shape
-    rows = allocate(count, width, device)
+    rows, to_rows = allocate(count, width * (2 if whole else 1), device), fixed.keep_whole if whole else fixed.quantize
     places = None if order is None else torch.tensor(order, device=rows.device).argsort()
     step = fixed.block_rows(width, device)
     for start in range(0, count, step):
         part = slice(start, start + step)
-        block = fixed.quantize(as_tensor(features[part]).detach().to(device)).to(rows.device)
+        block = to_rows(as_tensor(features[part]).detach().to(device)).to(rows.device)
         rows[part if places is None else places[part]] = block
     return rows
 

@@ -35,7 +35,10 @@ class Statistics:
             block = rows[start : start + step].double()
             for left, right in pairwise(edges):
                 self.gram[left:right, left:].addmm_(block[:, left:right].T, block[:, left:], alpha=sign)
-            self.sums.index_add_(0, labels[start : start + step], block, alpha=sign)
+            if labels.ndim == 1:
+                self.sums.index_add_(0, labels[start : start + step], block, alpha=sign)
+            else:
+                self.sums.addmm_(labels[start : start + step].T.double(), block, alpha=sign)
         for left, right in pairwise(edges[:-1]):
             self.gram[right:, left:right] = self.gram[left:right, right:].T
 
@@ -45,6 +48,11 @@ class Statistics:
     @property
     def counts(self) -> Tensor:
         return self.sums[:, -1] / ONE
+
+    @property
+    def count(self) -> float:
+        """The number of rows. With several labels a row, that is not the sum of the `counts`."""
+        return float(self.gram[-1, -1]) / ONE**2
 
 
 @dataclass(frozen=True)
@@ -80,7 +88,7 @@ def solve(statistics: Statistics, penalty: float | None = None, quick: bool = Fa
     """
     counts = statistics.counts
     present = counts.nonzero()[:, 0]
-    count = float(counts.sum())
+    count = statistics.count
     total = statistics.gram[-1, :-1] / ONE
     mean, share = total / count, counts.index_select(0, present) / count
     scatter = torch.addr(statistics.gram[:-1, :-1], total, mean, alpha=-1)
@@ -132,14 +140,33 @@ def balance(solution: Solution) -> tuple[Tensor, Tensor]:
     return directions.mul_(scale).add_(identity, alpha=RIDGE_SHARE), offset
 
 
-def head_weights(statistics: Statistics, penalty: float | None = None) -> tuple[Tensor, Tensor]:
+def log_odds(solution: Solution) -> tuple[Tensor, Tensor]:
+    """As `balance`, for labels that do not exclude each other: the map from centred scores to each label's log-odds.
+
+    It is linear discriminant analysis of one label's score at a time.
+    """
+    weight, count = solution.weight, solution.count
+    # Half an example on each side keeps the odds of a label finite, even if every row has it.
+    share = (solution.share * count + 0.5) / (count + 1)
+    covariance = (solution.moments * weight).sum(0) / count
+    gap = covariance / (share * (1 - share))
+    within = covariance * (1 - gap) - weight.square().sum(0) * solution.penalty / count
+    slope = gap / (within + 0.01 * gap.square()).clamp_min(1e-12)
+    return torch.diag(slope), share.logit() - slope * gap * (0.5 - share)
+
+
+def head_weights(
+    statistics: Statistics, penalty: float | None = None, multilabel: bool = False
+) -> tuple[Tensor, Tensor]:
     """The ridge head's float32 `weight` and `bias`. An empty core scores every class alike."""
     classes, columns = statistics.sums.shape
     weight = statistics.sums.new_zeros(classes, columns - 1, dtype=torch.float32)
+    if multilabel and not statistics.counts.any():
+        return weight, weight.new_full((classes,), ABSENT)
     if not statistics.gram[-1, -1]:
         return weight, weight.new_zeros(classes)
     solution = solve(statistics, penalty, quick=True)
-    matrix, offset = balance(solution)
+    matrix, offset = log_odds(solution) if multilabel else balance(solution)
     mixed = solution.weight @ matrix
     weight.index_copy_(0, solution.present, mixed.T.float()).mul_(ONE)
     weight[:, -1].mul_(PER_OCTAVE / ONE)
@@ -153,16 +180,24 @@ def leave_one_out(
     """Each row's scores had ridge left it out at the same penalty, and its label among the classes present."""
     solution = solve(statistics, penalty)
     block = rows.double()
-    labels = torch.searchsorted(solution.present, labels)
-    targets = torch.nn.functional.one_hot(labels, len(solution.present))
+    labels = torch.searchsorted(solution.present, labels) if labels.ndim == 1 else labels[:, solution.present]
+    targets = as_flags(labels, len(solution.present))
     leverage = (block @ whitener(solution)).square().sum(1, keepdim=True)
     residual = targets - (block[:, :-1] @ solution.weight + solution.bias)
-    matrix, offset = balance(solution)
+    matrix, offset = balance(solution) if labels.ndim == 1 else log_odds(solution)
     return (targets - residual / (1 - leverage).clamp_min(1e-6) - solution.share) @ matrix + offset, labels
+
+
+def as_flags(labels: Tensor, classes: int) -> Tensor:
+    """(n, classes) zeros and ones, for class numbers or for labels that are that already."""
+    return torch.nn.functional.one_hot(labels, classes) if labels.ndim == 1 else labels.long()
 
 
 def fit_temperature(scores: Tensor, labels: Tensor) -> float:
     """The T at which softmax(scores / T) is likeliest, by bisection on the slope of the convex loss."""
+    if labels.ndim == 2:
+        # Each label is a choice between two classes, of which the first scores 0.
+        scores, labels = torch.nn.functional.pad(scores.reshape(-1, 1), (1, 0)), labels.reshape(-1).long()
     count, classes = scores.shape
     # Smoothed targets (Platt, 1999) keep T away from zero when every row is classified correctly.
     true = (scores.gather(1, labels[:, None]).sum() * count + scores.sum() / classes) / (count + 1)

@@ -47,6 +47,9 @@ class Columns:
         self._starts = np.cumsum([0, *(1 if is_numeric(a) else _CATEGORY_FLAGS for a in self._arrays)]).tolist()
         self.shape = len(frame), self._starts[-1]
 
+    def __len__(self) -> int:
+        return self.shape[0]
+
     def __getitem__(self, rows: slice) -> NDArray[np.float32]:
         """(rows, width) numbers. A missing number is NaN, and a missing category sets no flag."""
         values = np.zeros((len(range(self.shape[0])[rows]), self.shape[1]), np.float32)
@@ -78,7 +81,9 @@ def _numbers(cells: Any) -> Any:
 
 def _flags(category: Any) -> tuple[int, int]:
     if np.ndim(category):
-        raise UnlearningError("A column holds lists or arrays. Name it alone as `input_key`, or spread it over columns.")
+        raise UnlearningError(
+            "A column holds lists or arrays. Name it alone as `input_key`, or spread it over columns."
+        )
     first, second = hashlib.sha256(encode(str(category))).digest()[:2]
     half = _CATEGORY_FLAGS // 2
     return first % half, half + second % half

@@ -15,7 +15,7 @@ from torch_unlearn.data.classes import Numbering
 from torch_unlearn.data.photos import read_photos
 from torch_unlearn.data.pixels import image_tensor
 from torch_unlearn.data.preparation import Preparation, stack
-from torch_unlearn.data.rows import Label, Rows, naming
+from torch_unlearn.data.rows import Rows, naming
 from torch_unlearn.data.seeding import SeededCalls
 
 _REMEDY = (
@@ -92,10 +92,7 @@ class Batches(Dataset[Any]):
             return self._reading.map(self._row, slots, seeds)
         indices, ids = [self.indices[slot] for slot in slots], [self.ids[slot] for slot in slots]
         photos = read_photos(folders, indices, ids, self.preparation)
-        return [(photo.inputs, self._number(photo.label)) for photo in photos]
-
-    def _number(self, label: Label) -> int:
-        return self.numbering(label) if isinstance(label, str) else label
+        return [(photo.inputs, self.numbering.of(photo.label, id_)) for photo, id_ in zip(photos, ids, strict=True)]
 
     def _row(self, slot: int) -> Any:
         """One example as the model gets it: transformed, and with a class number as its label."""
@@ -104,13 +101,11 @@ class Batches(Dataset[Any]):
         if self.preparation is not None:
             original, label = self.rows.split(row, index, id_)
             with naming(id_):
-                return self.preparation(original), self._number(label)
-        if self.numbering.named:
-            original, label = self.rows.split(row, index, id_)
-            number = self.numbering(label) if isinstance(label, str) else None
-        else:
-            # Class numbers go to the model as they are, and parsing them would slow every epoch.
-            original = row[self.rows.places(row, id_)[0]]
+                return self.preparation(original), self.numbering.of(label, id_)
+        # Class numbers and other targets go to the model as they are, and parsing them would slow every epoch.
+        if self.numbering.named and isinstance(label := self.rows.split(row, index, id_)[1], str):
+            number = self.numbering(label)
+        original = row[self.rows.places(row, id_)[0]]
         inputs = original if self.transform is None else self.transform(original)
         if isinstance(inputs, Image) and self.collate is None:
             inputs = image_tensor(inputs)

@@ -1,12 +1,24 @@
 """The numbering of the classes."""
 
+from collections import Counter
 from collections.abc import Collection, Sequence
 
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 from torch_unlearn.core.ids import Id
 from torch_unlearn.core.inputs import check_labels
-from torch_unlearn.data.rows import Label
+from torch_unlearn.core.labels import (
+    MANY_CLASSES,
+    MULTICLASS,
+    MULTILABEL,
+    OTHER_TARGETS,
+    UNLABELLED_MARKS,
+    refuse_quantity,
+)
+from torch_unlearn.core.limits import check_classes
+from torch_unlearn.data.targets import Label, OtherTarget, Several, WholeFloat, entries_of, names_in
 from torch_unlearn.errors import UnlearningError, some
 
 Classes = list[str | None]
@@ -18,24 +30,52 @@ def number_labels(
     known: Sequence[str | None] | None,
     num_classes: int | None,
     reserved: Collection[int] = (),
+    task: str = MULTICLASS,
+    are_classes: bool = False,
 ) -> tuple[Tensor, Classes | None]:
-    """Class numbers and, where the labels are names, the names by number.
+    """Class numbers or rows of flags and, where the classes have names, the names by number.
 
-    Names in `known` keep their numbers, and no new name takes one of the `reserved` ones.
+    Names in `known` keep their numbers, and no new name takes one of the `reserved` ones. Unless `are_classes`, or
+    the classes are `known` or counted, numbers that look like a quantity are refused.
+
+    Raises:
+        UnlearningError: If the labels do not suit the task.
     """
-    names = {label for label in labels if isinstance(label, str)}
-    if not names:
-        return check_labels(labels, ids, num_classes), None if known is None else list(known)
-    if numbers := [label for label in labels if not isinstance(label, str)]:
-        raise UnlearningError(f"Some labels are names ({some(names)}) and some numbers ({numbers[0]}). Use one kind.")
-    classes = extend(known or [], names, reserved)
-    if num_classes is not None and len(classes) > num_classes:
+    entries = {entry for label in set(labels) for entry in entries_of(label)}
+    names, are_classes = names_in(labels), are_classes or bool(known or num_classes)
+    if names and task == MULTICLASS and not are_classes:
+        _refuse_texts(labels)
+    if names and (numbers := entries - names - {*UNLABELLED_MARKS}):
+        raise UnlearningError(f"Some labels are names ({some(names)}) and some numbers ({min(numbers)}). Use one kind.")
+    classes = extend(known or [], names, reserved) if names or known is not None else None
+    if names and classes and num_classes is not None and len(classes) > num_classes:
         raise UnlearningError(
             f"The labels have {len(classes)} classes and the model {num_classes}, which leaves "
             f"{some(classes[num_classes:])} out of range. Raise num_classes, or mend the labels."
         )
-    number = {name: place for place, name in enumerate(classes)}
-    return check_labels([number[str(label)] for label in labels], ids, num_classes), classes
+    width = (num_classes or len(classes or ()) or _width(labels, entries)) if task == MULTILABEL else None
+    numbering = Numbering(classes, width)
+    numbered = np.array([numbering.of(label, id_) for label, id_ in zip(labels, ids, strict=True)])
+    if width is None and not (are_classes or names):
+        refuse_quantity(numbered, any(isinstance(label, WholeFloat) for label in labels))
+    return check_labels(numbered, ids, num_classes, task), classes
+
+
+def _refuse_texts(labels: list[Label]) -> None:
+    lone = sum(count == 1 for count in Counter(labels).values())
+    if lone > max(MANY_CLASSES, len(labels) / 2):
+        raise UnlearningError(
+            f"{lone:,} of {len(labels):,} labels occur once, like texts. If they are classes, list them as the "
+            f"DataModule's `classes`. {OTHER_TARGETS}"
+        )
+
+
+def _width(labels: list[Label], entries: set[int | str]) -> int:
+    """The number of classes: the length of the flags if every label is as many of them, else one above the largest."""
+    widths = {label.width if isinstance(label, Several) else None for label in labels}
+    width = (widths.pop() if len(widths) == 1 else None) or max([1, *map(int, entries)]) + 1
+    check_classes(width)
+    return width
 
 
 def extend(known: Sequence[str | None], names: set[str], reserved: Collection[int]) -> Classes:
@@ -52,11 +92,46 @@ def extend(known: Sequence[str | None], names: set[str], reserved: Collection[in
 
 
 class Numbering:
-    """Numbers the labels of rows as they are read."""
+    """Numbers the labels of rows as they are read.
 
-    def __init__(self, classes: Sequence[str | None] | None) -> None:
+    Args:
+        width: For several labels an example, the number of classes.
+    """
+
+    def __init__(self, classes: Sequence[str | None] | None, width: int | None = None) -> None:
         self._numbers = {name: number for number, name in enumerate(classes or ())}
-        self.named = bool(classes)
+        self.named, self.width = bool(classes), width
+
+    def of(self, label: Label, id_: object) -> int | NDArray[np.uint8]:
+        """A class number, which is -1 for an unlabelled example, or with a `width`, a flag for each class."""
+        if isinstance(label, OtherTarget):
+            raise label.refusal(id_)
+        if self.width is not None:
+            return self._flags(label, self.width, id_)
+        if isinstance(label, Several):
+            if label.width is None or len(label.entries) != 1:
+                raise UnlearningError(f"The label of {id_!r} is a list that is not one-hot. {OTHER_TARGETS}")
+            label = label.entries[0]
+        return self(label) if isinstance(label, str) else int(label)
+
+    def _flags(self, label: int | str | Several, width: int, id_: object) -> NDArray[np.uint8]:
+        entries = entries_of(label)
+        if isinstance(label, Several) and label.width not in (None, width):
+            # Zeros and ones that are not a flag for each class can only be the list of the classes 0 and 1.
+            if (label.width, len(entries)) != (2, 1):
+                raise UnlearningError(
+                    f"The label of {id_!r} has {label.width} flags for {width} classes. Give one each."
+                )
+            entries = (0, 1)
+        numbers = [self(entry) if isinstance(entry, str) else entry for entry in entries]
+        if not all(0 <= number < width for number in numbers):
+            raise UnlearningError(
+                f"The label of {id_!r} lists {some(numbers)}, but classes are numbered 0 to {width - 1}. Give a flag "
+                "of 0 or 1 for each class, or a list of classes."
+            )
+        flags = np.zeros(width, np.uint8)
+        flags[numbers] = 1
+        return flags
 
     def __call__(self, label: str) -> int:
         # A class whose name was erased takes a vacant number, which the model never learned to predict.

@@ -1,7 +1,8 @@
 """The digests by which an example is recognised."""
 
+import dataclasses
 import hashlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -12,18 +13,23 @@ from torch import Tensor
 
 from torch_unlearn.core.ids import encode
 from torch_unlearn.data.pixels import PhotoLoader
-from torch_unlearn.data.rows import Label
+from torch_unlearn.data.targets import Label
 from torch_unlearn.errors import UnlearningError
 from torch_unlearn.store.record import DIGEST_SIZE
 from torch_unlearn.store.tensors import tensor_bytes
 
 
-def digests(inputs: Any, label: Label | None = None) -> tuple[bytes, bytes]:
-    """The digest of an input alone, which is its content, and that with its label, which is its fingerprint."""
+def digests(inputs: Any, label: Label | None = None, rest: Sequence[Any] = ()) -> tuple[bytes, bytes]:
+    """The digest of an input alone, which is its content, and that with the rest of its row: its fingerprint."""
     content, fingerprint = hashlib.sha256(), hashlib.sha256(encode(repr(label)))
     for part in _parts(inputs):
         content.update(part)
         fingerprint.update(part)
+    for value in rest:
+        # An object of the user's own has no bytes that are the same in every process.
+        with suppress(UnlearningError):
+            for part in _parts(value):
+                fingerprint.update(part)
     return content.digest()[:DIGEST_SIZE], fingerprint.digest()[:DIGEST_SIZE]
 
 
@@ -88,6 +94,8 @@ def _parts(value: Any) -> Iterator[Any]:
     elif isinstance(value, Mapping):
         for name, part in value.items():
             yield from _parts((name, part))
+    elif dataclasses.is_dataclass(value):
+        yield from _parts([getattr(value, field.name) for field in dataclasses.fields(value)])
     elif isinstance(value, list) and value and isinstance(value[0], int | float):
         yield repr(value).encode()
     elif isinstance(value, tuple | list | np.ndarray):

@@ -1,6 +1,6 @@
 """One pass over the dataset that turns examples into fixed-point rows."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,12 +11,15 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from torch_unlearn.core.fixed import EXTRA, quantize
+from torch_unlearn.core.fixed import EXTRA, keep_whole, quantize
 from torch_unlearn.core.ids import id_hashes
 from torch_unlearn.core.pool import BATCH, allocate, check_finite, seating
-from torch_unlearn.data.encoders import Encoder, encode, eval_mode, modules_of
+from torch_unlearn.data.classes import Numbering
+from torch_unlearn.data.encoders import BuiltinEncoder, Encoder, NoEncoder, encode, eval_mode, modules_of
 from torch_unlearn.data.preparation import ImageEncoder, Preparation, stack
 from torch_unlearn.data.source import Source
+from torch_unlearn.data.targets import OtherTarget
+from torch_unlearn.data.text import TextEncoder
 from torch_unlearn.data.workers import in_workers
 from torch_unlearn.errors import UnlearningError, some
 from torch_unlearn.requests.datasets import Identities
@@ -24,6 +27,8 @@ from torch_unlearn.store.tensors import tensor_bytes
 
 # A CPU gains little from larger batches, and on a small set most of their seats would be empty.
 _CPU_SEATS = 16
+# A TextEncoder makes its own batches, and the more texts it gets at once, the fewer of their seats are empty.
+_FIRST_TEXTS, _TEXTS_AT_ONCE = 32, 8192
 _REMEDY = "Bring the inputs to one shape in the dataset, or in a `prepare` method of the encoder."
 
 Table = NDArray[np.int64]
@@ -34,6 +39,11 @@ class Embedded(NamedTuple):
 
     rows: Tensor
     identities: Identities
+
+    def labelled(self, numbering: Numbering) -> tuple[Tensor, Tensor]:
+        """The rows and class numbers of those that have a class, to test a model on."""
+        numbers = torch.tensor([numbering.of(label, "a held-out example") for label in self.identities.labels])
+        return self.rows[numbers >= 0], numbers[numbers >= 0]
 
 
 class _Read(NamedTuple):
@@ -49,6 +59,15 @@ def _seats(encoder: Encoder, device: torch.device) -> int:
     if device.type != "cpu":
         return BATCH
     return encoder.cpu_seats if isinstance(encoder, ImageEncoder) else _CPU_SEATS
+
+
+def _parts(ids: list[Any], encoder: Encoder, device: torch.device) -> list[Table]:
+    """The seating of all examples, in the parts that are read at once."""
+    if isinstance(encoder, TextEncoder):
+        return [row[None] for row in np.split(np.arange(len(ids)), range(_FIRST_TEXTS, len(ids), _TEXTS_AT_ONCE))]
+    seats = _seats(encoder, device)
+    table = seating(id_hashes(ids), seats)
+    return np.split(table, range(BATCH // seats, len(table), BATCH // seats))
 
 
 def _read(source: Source, indices: NDArray[np.int64], preparation: Preparation, table: Table) -> _Read:
@@ -80,7 +99,14 @@ def _half(table: Table) -> Table:
     return half[(half >= 0).any(1)]
 
 
-def _check_repeatable(first: _Read, features: Tensor, again: _Read, encoder: Encoder, device: torch.device) -> None:
+def _check_repeatable(
+    first: _Read,
+    features: Tensor,
+    again: _Read,
+    encoder: Encoder,
+    device: torch.device,
+    to_rows: Callable[[Tensor], Tensor],
+) -> None:
     """Compare a read, and the features of its first batch, with a second read of some examples in other company."""
     is_repeated = np.isin(first.table[first.table >= 0], again.table)
     if not np.array_equal(first.identities.fingerprints[is_repeated], again.identities.fingerprints):
@@ -89,7 +115,7 @@ def _check_repeatable(first: _Read, features: Tensor, again: _Read, encoder: Enc
             "repeated. Let it depend on no clock, counter or unseeded source."
         )
     (repeated,) = _encoded(again._replace(table=again.table[:1], batches=again.batches[:1]), encoder, device)
-    if not torch.equal(quantize(features[::2]), quantize(repeated)):
+    if not torch.equal(to_rows(features[::2]), to_rows(repeated)):
         raise UnlearningError(
             "The encoder gave other features on a second read of the same example, so a fit cannot be repeated. "
             "In eval mode it must use no randomness, no state and no statistics of the batch."
@@ -128,15 +154,23 @@ def _same_bits(first: Tensor, second: Tensor) -> bool:
     return torch.equal(first, second.cpu()) or np.array_equal(tensor_bytes(first), tensor_bytes(second))
 
 
+def _refuse_other_targets(read: Identities, ids: list[Any]) -> None:
+    """Features serve to tell classes apart. Without classes, the rest of the pass would be in vain."""
+    for id_, label in zip(ids, read.labels, strict=True):
+        if isinstance(label, OtherTarget):
+            raise label.refusal(id_)
+
+
 def embed(
     source: Source, indices: list[int], encoder: Encoder, device: torch.device, loading: dict[str, Any], progress: bool
 ) -> Embedded:
     """The rows and identities of the examples at `indices`, of which there is at least one."""
-    ids, seats = [source.dataset_ids.ids[index] for index in indices], _seats(encoder, device)
-    table = seating(id_hashes(ids), seats)
-    parts = np.split(table, range(BATCH // seats, len(table), BATCH // seats))
+    ids = [source.dataset_ids.ids[index] for index in indices]
+    parts, frame = _parts(ids, encoder, device), source.rows.frame
+    is_table = frame is not None and frame.columns is not None and isinstance(encoder, BuiltinEncoder)
+    to_rows = keep_whole if is_table else quantize
     # A file's fingerprint cannot vary, so one batch is enough to try the encoder on.
-    repeat = _half(table[:1] if source.rows.plain_folders else parts[0])
+    repeat = _half(parts[0][:1] if source.rows.plain_folders else parts[0])
     read_part = partial(_read, source, np.array(indices), Preparation.of(encoder))
     reads = in_workers(read_part, [repeat, *parts], loading)
     rows, identities = None, Identities.blank(len(indices))
@@ -147,16 +181,17 @@ def embed(
         again = next(reads)
         for read in reads:
             blocks, places = _encoded(read, encoder, device), read.table[read.table >= 0]
+            if not isinstance(encoder, NoEncoder):
+                _refuse_other_targets(read.identities, [ids[place] for place in places.tolist()])
             if rows is None:
-                _check_repeatable(read, blocks[0], again, encoder, device)
-                rows = allocate(len(indices), blocks[0].shape[1], device)
+                _check_repeatable(read, blocks[0], again, encoder, device, to_rows)
+                width = blocks[0].shape[1]
+                rows = allocate(len(indices), to_rows(blocks[0]).shape[1] - EXTRA, device)
             for batch, features in zip(read.table, blocks, strict=True):
-                if features.shape[1] != rows.shape[1] - EXTRA:
+                if features.shape[1] != width:
                     odd = some([ids[place] for place in batch[batch >= 0]])
-                    raise UnlearningError(
-                        f"{odd} have {features.shape[1]} features, and others {rows.shape[1] - EXTRA}. {_REMEDY}"
-                    )
-            block = quantize(torch.cat(blocks))
+                    raise UnlearningError(f"{odd} have {features.shape[1]} features, and others {width}. {_REMEDY}")
+            block = to_rows(torch.cat(blocks))
             check_finite(block, [ids[place] for place in places.tolist()])
             rows[torch.from_numpy(places)] = block.to(rows.device)
             identities.put(places, read.identities)

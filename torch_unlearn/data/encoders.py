@@ -12,11 +12,14 @@ import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.utils.data import default_collate
 
 from torch_unlearn.core.fixed import full_precision
 from torch_unlearn.core.ids import mix
 from torch_unlearn.data.preparation import ImageEncoder, Preparation, as_rgb
 from torch_unlearn.data.pretrained import PretrainedEncoder
+from torch_unlearn.data.sequences import Alone, may_be_tokens, text_features, token_features
+from torch_unlearn.data.text import TextEncoder
 from torch_unlearn.errors import UnlearningError
 from torch_unlearn.store.tensors import state_digest
 
@@ -50,6 +53,8 @@ def describe_encoder(encoder: Encoder) -> str:
     """What a checkpoint notes of its encoder. It holds a module's weights, and only a digest of a function's."""
     if isinstance(encoder, PretrainedEncoder):
         return f"PretrainedEncoder({encoder.name!r})"
+    if isinstance(encoder, TextEncoder):
+        return f"TextEncoder({type(encoder.model).__name__})"
     if isinstance(encoder, nn.Sequential):
         return f"Sequential({', '.join(map(describe_encoder, encoder))})"
     if isinstance(encoder, nn.Module):
@@ -74,6 +79,8 @@ def eval_mode(encoder: Encoder) -> Iterator[None]:
 
 def encode(encoder: Encoder, batch: Any, device: torch.device) -> Tensor:
     """(n, d) features of a batch. In train mode BatchNorm would absorb the batch even without gradients."""
+    if isinstance(batch, list) and batch and isinstance(batch[0], Alone) and not isinstance(encoder, TextEncoder):
+        return _one_by_one(encoder, batch, device)
     weight = next((weight for module in modules_of(encoder) for weight in module.parameters()), None)
 
     def place(tensor: Tensor) -> Tensor:
@@ -90,6 +97,18 @@ def encode(encoder: Encoder, batch: Any, device: torch.device) -> Tensor:
         )
     features = torch.as_tensor(features, device=device)
     return features.flatten(1) if features.ndim > 1 else features[:, None]
+
+
+def _one_by_one(encoder: Encoder, batch: list[Alone], device: torch.device) -> Tensor:
+    # An empty seat holds the very object of another seat, which is encoded once.
+    distinct = {id(inputs): inputs for inputs in batch}
+    rows = {key: encode(encoder, default_collate([inputs.values]), device) for key, inputs in distinct.items()}
+    if len(shapes := {tuple(row.shape) for row in rows.values()}) > 1:
+        raise UnlearningError(
+            f"The encoder turned single sequences into the shapes {sorted(shapes)[:3]}. It must give each one row of "
+            "the same width, for instance the mean over the sequence."
+        )
+    return torch.cat([rows[id(inputs)] for inputs in batch])
 
 
 def count_features(backbone: nn.Module, channels: int) -> int:
@@ -109,16 +128,42 @@ def count_features(backbone: nn.Module, channels: int) -> int:
     ) from failure
 
 
+class _Blank(Preparation):
+    def __call__(self, inputs: Any) -> float:
+        return 0.0
+
+    finished = __call__
+
+
+class NoEncoder(ImageEncoder):
+    """Gives every example the same single feature, for a sampler that looks at none."""
+
+    @property
+    def preparation(self) -> Preparation:
+        return _Blank(side=1)
+
+    @property
+    def cpu_seats(self) -> int:
+        return 64
+
+    def forward(self, inputs: Any) -> Tensor:
+        return torch.ones(len(inputs), 1)
+
+
 class BuiltinEncoder(ImageEncoder):
-    """Leaves vectors as they are, and gives images 1,024 features from random convolutions.
+    """Leaves vectors as they are, and gives 1,024 features to images, by random convolutions, and to text, by hashing.
 
     The filters come from a hash, so they need no download, have seen no data, and are the same everywhere.
+
+    Args:
+        has_tokens: Whether vectors of integers are token numbers, which are hashed as words are.
     """
 
     SIZE, FILTERS, KERNEL = 32, 256, 5
 
-    def __init__(self) -> None:
+    def __init__(self, has_tokens: bool = False) -> None:
         super().__init__()
+        self.has_tokens = has_tokens
         shape = (self.FILTERS, 3, self.KERNEL, self.KERNEL)
         uniform = (mix(np.arange(math.prod(shape), dtype=np.uint64), 0) >> np.uint64(48)).astype(np.float64)
         filters = torch.from_numpy(uniform.reshape(shape))
@@ -133,16 +178,24 @@ class BuiltinEncoder(ImageEncoder):
     @property
     def preparation(self) -> Preparation:
         # At twice the size, it makes next to no difference how a JPEG was reduced.
-        return Preparation(self.prepare, side=2 * self.SIZE)
+        return Preparation(
+            partial(self.prepare, has_tokens=self.has_tokens), side=2 * self.SIZE, of_tokens=token_features
+        )
 
     @property
     def cpu_seats(self) -> int:
         return 32
 
     @classmethod
-    def prepare(cls, inputs: Any) -> Any:
+    def prepare(cls, inputs: Any, has_tokens: bool = False) -> Any:
+        if isinstance(inputs, str):
+            return text_features(inputs)
+        if has_tokens and may_be_tokens(inputs):
+            return token_features(inputs)
         if not isinstance(inputs, Tensor):
-            raise UnlearningError(f"An input is a {type(inputs).__name__}, not a vector or an image. Pass an encoder.")
+            raise UnlearningError(
+                f"An input is a {type(inputs).__name__}, not a vector, a text or an image. Pass an encoder."
+            )
         return inputs if inputs.ndim < 2 else cls._resize(inputs[None])[0]
 
     @classmethod

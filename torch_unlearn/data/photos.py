@@ -14,7 +14,8 @@ from torch_unlearn.core.ids import Id
 from torch_unlearn.data.digests import bytes_content
 from torch_unlearn.data.folders import Folders
 from torch_unlearn.data.preparation import Preparation
-from torch_unlearn.data.rows import Label, naming
+from torch_unlearn.data.rows import naming
+from torch_unlearn.data.targets import Label
 
 T = TypeVar("T")
 

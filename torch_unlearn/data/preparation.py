@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.utils.data import default_collate
 
 from torch_unlearn.data.pixels import image_tensor
+from torch_unlearn.data.sequences import Alone, Tokens, has_text, may_be_tokens
 from torch_unlearn.errors import UnlearningError, some
 
 
@@ -23,18 +24,29 @@ class Preparation:
         finish: Applied last, when images, arrays and numbers have become tensors.
         resize: Applied to a PIL image first.
         side: The least width and height at which a photo must be decoded. None is its full size.
+        of_tokens: For what is known to be token numbers, it takes the place of `finish`.
     """
 
     finish: Callable[[Any], Any] | None = None
     resize: Callable[[Image], Image] | None = None
     side: int | None = None
+    of_tokens: Callable[[Tensor], Any] | None = None
 
     @classmethod
     def of(cls, encoder: Any) -> "Preparation":
         return encoder.preparation if isinstance(encoder, ImageEncoder) else cls(getattr(encoder, "prepare", None))
 
     def __call__(self, inputs: Any) -> Any:
-        return self.finished(self.resized(inputs) if isinstance(inputs, Image) else inputs)
+        given = inputs.values if isinstance(inputs, Alone) else inputs
+        if isinstance(inputs, Tokens) and self.of_tokens is not None:
+            return self.of_tokens(torch.as_tensor(given))
+        ready = self.finished(self.resized(given) if isinstance(given, Image) else given)
+        if isinstance(ready, Alone):
+            return ready
+        # An encoder's own `prepare` brings tensors to one shape. Text is padded inside the encoder, out of sight.
+        is_padded = isinstance(inputs, Alone) and isinstance(ready, Tensor) and ready.ndim in (1, 2)
+        is_sequence = self.finish is None and (is_padded or may_be_tokens(ready))
+        return Alone(ready) if is_sequence or has_text(ready) else ready
 
     def resized(self, image: Image) -> Image:
         return image if self.resize is None else self.resize(image)
@@ -78,6 +90,10 @@ def as_rgb(images: Tensor) -> Tensor:
 
 def stack(rows: list[Any], ids: Sequence[object], remedy: str, what: str = "Some examples") -> Any:
     """Collate rows as torch does, and name the column and the examples that cannot be stacked."""
+    if isinstance(rows[0], Alone):
+        return rows
+    if isinstance(rows[0], tuple) and isinstance(rows[0][0], Alone):
+        return [[inputs for inputs, _ in rows], stack([label for _, label in rows], ids, remedy)]
     try:
         return default_collate(rows)
     except (RuntimeError, TypeError, KeyError, AttributeError) as error:

@@ -4,18 +4,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
-from torch import Tensor
 from torch.utils.data import IterableDataset, Subset
 
+from torch_unlearn.data.columns import class_names, is_hugging_face
 from torch_unlearn.data.folders import Folders
+from torch_unlearn.data.frames import Frame
+from torch_unlearn.data.keys import TOKEN_KEYS, Key, find, missing
+from torch_unlearn.data.sequences import Alone, Tokens
+from torch_unlearn.data.targets import Label, OtherTarget, parse_label
 from torch_unlearn.errors import UnlearningError, some
-
-INPUT_KEYS = ("pixel_values", "image", "img", "input", "inputs", "x", "features", "embedding", "data", "text")
-LABEL_KEYS = ("label", "labels", "target", "y", "class")
-_SEQUENCES = (tuple, list)
-
-Label = int | str
 
 
 def check_dataset(dataset: Any, what: str) -> None:
@@ -53,12 +50,24 @@ def _unreadable(id_: object, error: Exception) -> UnlearningError:
 
 
 class Rows:
-    """A dataset whose rows are (input, label, ...) tuples or dicts."""
+    """A dataset whose rows are (input, label, ...) tuples or dicts.
 
-    def __init__(self, dataset: Any, input_key: str | None = None, label_key: str | None = None) -> None:
-        self.dataset, self.keys = dataset, (input_key, label_key)
+    Attributes:
+        class_names: The names that the dataset itself gives to its classes.
+        frame: The table, if the dataset is one or a part of one.
+        is_padded: Whether a `collate_fn` joins the rows, so that sequences may differ in length.
+        has_more: Whether any row that was read here had more to fingerprint than an input and a class.
+    """
+
+    def __init__(self, dataset: Any, input_key: Key = None, label_key: Key = None) -> None:
+        base = unwrap(dataset)[0]
+        self.frame = base if isinstance(base, Frame) else None
+        self.dataset = dataset
+        self.keys = (input_key, label_key) if self.frame is None else (None, None)
         self.folders = Folders.of(dataset)
         self.folder_classes = None if self.folders is None else self.folders.classes
+        self.class_names = class_names(base, label_key) if is_hugging_face(base) else self.folder_classes
+        self.is_padded = self.has_more = False
 
     @property
     def plain_folders(self) -> Folders | None:
@@ -76,52 +85,41 @@ class Rows:
 
     def places(self, row: Any, id_: object) -> tuple[Any, Any]:
         try:
-            return places(row, *self.keys)
+            return find(row, *self.keys)
         except UnlearningError as error:
             raise _unreadable(id_, error) from error
 
     def split(self, row: Any, index: int, id_: object) -> tuple[Any, Label]:
+        """A row's input, marked if it may be a sequence of any length, and its label."""
         input_at, label_at = self.places(row, id_)
-        label = row[label_at]
-        if isinstance(label, Tensor | np.ndarray | np.generic) and label.reshape(-1).shape == (1,):
-            label = label.item()
-        if isinstance(label, str):
-            return row[input_at], str.__str__(label)
-        if not (isinstance(label, int) or (isinstance(label, float) and label.is_integer())):
-            raise UnlearningError(f"The label of {id_!r} is {label!r:.60}. A label is one class number or one name.")
-        if self.folders is None:
-            return row[input_at], int(label)
+        inputs = row[input_at]
+        if input_at in TOKEN_KEYS or self.is_padded:
+            inputs = Tokens(inputs) if input_at in TOKEN_KEYS else Alone(inputs)
+        label = OtherTarget(missing(row)) if label_at is None else parse_label(row[label_at])
+        if self.folders is None or not isinstance(label, int):
+            return inputs, label
         with naming(id_):
-            return row[input_at], self.folders.label(index, int(label))
+            return inputs, self.folders.label(index, label)
+
+    def rest(self, row: Any, label: Label) -> list[Any]:
+        """What a model may learn from in a row, beside its input and a single class."""
+        input_at, label_at = find(row, *self.keys)
+        is_class = isinstance(label, int | str)
+        if is_class and len(row) == 2:
+            return []
+        entries = dict(row) if isinstance(row, Mapping) else dict(enumerate(row))
+        rest = [entries[at] for at in sorted(entries, key=str) if at != input_at and not (is_class and at == label_at)]
+        if is_class and self.keys[1] is None:
+            # Beside a usual label these are indices and file names, which change when other rows go or a folder moves.
+            rest = [value for value in rest if not isinstance(value, int | str)]
+        self.has_more |= bool(rest)
+        return rest
 
     def rebuild(self, row: Any, inputs: Any, label: int | None) -> Any:
         """The row with another input and, unless it is None, another label."""
-        input_at, label_at = places(row, *self.keys)
-        label = row[label_at] if label is None else label
+        input_at, label_at = find(row, *self.keys)
+        changes = {input_at: inputs} | ({} if label is None else {label_at: label})
         if isinstance(row, Mapping):
-            return {**row, input_at: inputs, label_at: label}
-        values = (inputs, label, *row[2:])
+            return {**row, **changes}
+        values = [changes.get(place, value) for place, value in enumerate(row)]
         return type(row)(*values) if hasattr(row, "_fields") else type(row)(values)
-
-
-def places(row: Any, input_key: str | None = None, label_key: str | None = None) -> tuple[Any, Any]:
-    """Where a row has its input and its label."""
-    if isinstance(row, _SEQUENCES) and len(row) >= 2:
-        return 0, 1
-    if isinstance(row, Mapping):
-        return _key(row, input_key, INPUT_KEYS, "input"), _key(row, label_key, LABEL_KEYS, "label")
-    raise UnlearningError(f"A row must be an (input, label) tuple or a dict, but one is {row!r:.80}.")
-
-
-def input_of(batch: Any, input_key: str | None = None) -> Any:
-    """The input of a batch that need not have a label."""
-    if isinstance(batch, Mapping):
-        return batch[_key(batch, input_key, INPUT_KEYS, "input")]
-    return batch[0] if isinstance(batch, _SEQUENCES) else batch
-
-
-def _key(row: Mapping[str, Any], chosen: str | None, usual: tuple[str, ...], what: str) -> str:
-    for name in (chosen,) if chosen else usual:
-        if name in row:
-            return name
-    raise UnlearningError(f"A row has the keys {list(row)}, and which is the {what} is unclear. Set `{what}_key`.")

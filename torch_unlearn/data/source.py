@@ -11,12 +11,17 @@ from torch.utils.data import TensorDataset
 from torch_unlearn.core import limits
 from torch_unlearn.core.ids import Id, dataset_ids, id_hashes, key, keys, mix
 from torch_unlearn.core.subjects import check_subjects
+from torch_unlearn.core.tables import is_frame
+from torch_unlearn.data.columns import is_hugging_face, stored_column, with_dict_rows
 from torch_unlearn.data.digests import digests, file_content, file_fingerprint, tapped
 from torch_unlearn.data.folders import is_folder, leaves
+from torch_unlearn.data.frames import Frame
+from torch_unlearn.data.keys import Key
 from torch_unlearn.data.photos import read_photos
 from torch_unlearn.data.preparation import Preparation
-from torch_unlearn.data.rows import Label, Rows, check_dataset, naming, unwrap
+from torch_unlearn.data.rows import Rows, check_dataset, naming, unwrap
 from torch_unlearn.data.seeding import SeededCalls
+from torch_unlearn.data.targets import Label
 from torch_unlearn.data.workers import in_workers
 from torch_unlearn.errors import UnlearningError, some
 from torch_unlearn.requests.datasets import DatasetIds, Identities
@@ -27,6 +32,8 @@ _READ_AT_ONCE = 64
 
 def default_name(dataset: Any) -> str:
     """A name that stays the same when examples are removed or the data is moved."""
+    if is_frame(dataset):
+        return type(dataset).__name__
     base, _ = unwrap(dataset)
     if is_folder(base):
         return Path(base.root).resolve().name
@@ -35,12 +42,25 @@ def default_name(dataset: Any) -> str:
 
 
 def _column(dataset: Any, values: Any, what: str) -> Any:
-    """A string names a column of a Hugging Face dataset."""
+    """A string names a column of a DataFrame or a Hugging Face dataset."""
     if not isinstance(values, str):
         return values
-    if values not in getattr(dataset, "column_names", ()):
+    base, indices = unwrap(dataset)
+    if values not in getattr(base, "column_names", ()):
         raise UnlearningError(f"`{what}` is {values!r}, which is no column of the dataset. Pass one value an example.")
-    return list(dataset[values])
+    if is_hugging_face(base):
+        column = stored_column(base, values)
+    else:
+        column = base.frame[values].tolist() if isinstance(base, Frame) else list(base[values])
+    return column if base is dataset else [column[index] for index in indices]
+
+
+def _as_dataset(dataset: Any, row_keys: tuple[Key, Key], names: tuple[Any, Any], train: "Source | None") -> Any:
+    """A dataset whose rows are tuples or dicts. A held-out table is read by the training table's columns."""
+    if not is_frame(dataset):
+        return with_dict_rows(dataset)
+    row_keys = row_keys if train is None or train.rows.frame is None else train.rows.frame.keys
+    return Frame(dataset, *row_keys, [name for name in names if isinstance(name, str)])
 
 
 class Source:
@@ -57,13 +77,14 @@ class Source:
         dataset: Any,
         ids: Any,
         subjects: Any,
-        row_keys: tuple[str | None, str | None],
+        row_keys: tuple[Key, Key],
         split: str = "",
         train: "Source | None" = None,
         loading: dict[str, Any] | None = None,
     ) -> None:
         check_dataset(dataset, {"": "training set", "val": "validation set", "test": "test set"}[split])
         limits.check_examples(len(dataset))
+        dataset = _as_dataset(dataset, row_keys, (ids, subjects), train)
         self.rows = Rows(dataset, *row_keys)
         self._base, self._loading = unwrap(dataset)[0], loading or {}
         self._seeded = SeededCalls(dataset)
@@ -72,6 +93,8 @@ class Source:
         given = _column(dataset, ids, f"{split}_ids".lstrip("_"))
         if ids is None and self.rows.folders is not None:
             given = self.rows.folders.ids()
+        elif ids is None and isinstance(dataset, Frame):
+            given = dataset.ids()
         own_ids = dataset_ids(given, len(dataset))
         if subjects is None:
             subjects = self._default_subjects(None if given is None else own_ids, train)
@@ -88,7 +111,7 @@ class Source:
         if self.rows.folders is not None and (own := self.rows.folders.subjects()) is not None:
             return own
         given = None if train is None else train._given_subjects
-        if isinstance(given, str) and given in getattr(self.rows.dataset, "column_names", ()):
+        if isinstance(given, str) and given in getattr(self._base, "column_names", ()):
             return given
         if isinstance(given, Mapping) and ids is not None and set(keys(ids)) <= set(map(key, given)):
             return given
@@ -126,26 +149,27 @@ class Source:
         by_number = as_format_1 and folders is not None and len(folders.folders) > 1
         with tapped(self._base) as tap:
 
-            def read_one(place: int) -> tuple[Any, Label, bytes | None]:
+            def read_one(place: int) -> tuple[Any, Label, list[Any], bytes | None]:
                 tap.content, index, id_ = None, indices[place], ids[place]
                 row = self.rows.read(index, id_)
                 inputs, label = self.rows.split(row, index, id_)
-                return inputs, row[1] if by_number else label, self._file_content(index) or tap.content
+                rest = [] if as_format_1 else self.rows.rest(row, label)
+                return inputs, row[1] if by_number else label, rest, self._file_content(index) or tap.content
 
             places = range(len(ids))
             examples = self._seeded.map(read_one, places, mix(id_hashes(ids), 0).tolist())
             pairs = []
-            for id_, (inputs, label, _) in zip(ids, examples, strict=True):
+            for id_, (inputs, label, rest, _) in zip(ids, examples, strict=True):
                 with naming(id_):
-                    pairs.append(digests(inputs, label))
-            contents = [known or content for (_, _, known), (content, _) in zip(examples, pairs, strict=True)]
-            if self._seeded.uses_randomness and any(known is None for _, _, known in examples):
+                    pairs.append(digests(inputs, label, rest))
+            contents = [known or content for (*_, known), (content, _) in zip(examples, pairs, strict=True)]
+            if self._seeded.uses_randomness and any(known is None for *_, known in examples):
                 # A content must not depend on the id, so it is taken under one seed for all.
                 again = self._seeded.map(read_one, places, [0] * len(ids))
-                contents = [known or digests(inputs)[0] for inputs, _, known in again]
-        labels = np.array([label for _, label, _ in examples], dtype=object)
+                contents = [known or digests(inputs)[0] for inputs, *_, known in again]
+        labels = np.array([label for _, label, *_ in examples], dtype=object)
         identities = Identities(_table(contents), _table([fingerprint for _, fingerprint in pairs]), labels)
-        return [inputs for inputs, _, _ in examples], identities
+        return [inputs for inputs, *_ in examples], identities
 
     def _file_content(self, index: int) -> bytes | None:
         return None if self.rows.folders is None else file_content(self.rows.folders.path(index))
@@ -165,7 +189,10 @@ class Source:
     def has_new_fingerprints(self) -> bool:
         """Whether its fingerprints differ from those that format 1 took of the same examples."""
         folders = self.rows.folders
-        return folders is not None and (folders.is_plain() or len(folders.folders) > 1)
+        if folders is not None:
+            return folders.is_plain() or len(folders.folders) > 1
+        # What workers have seen of the rows is not known here.
+        return self.rows.has_more or bool(self._loading.get("num_workers"))
 
     def identify(self, indices: Sequence[int], decode: bool = False) -> Identities:
         """Read some examples, passing over any that cannot be read.

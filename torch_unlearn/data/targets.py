@@ -1,13 +1,15 @@
 """What one example's target says about its classes."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from torch_unlearn.core.labels import OTHER_TARGETS, UNLABELLED, NotClasses
+from torch_unlearn.core.labels import OTHER_TARGETS, UNLABELLED
+from torch_unlearn.errors import UnlearningError
 
 # A longer list of numbers is a sequence to predict, and no list of classes.
 _MOST_LISTED = 256
@@ -31,14 +33,25 @@ class OtherTarget:
 
     kind: str
 
-    def refusal(self, id_: object) -> NotClasses:
-        return NotClasses(
+    def refusal(self, id_: object) -> UnlearningError:
+        return UnlearningError(
             f"The label of {id_!r} is {self.kind}, but this sampler or model needs a class number, a name or a "
             f"one-hot vector. {OTHER_TARGETS}"
         )
 
 
 Label = int | str | Several | OtherTarget
+
+
+def entries_of(label: Label) -> tuple[int | str, ...]:
+    """The class names or numbers that a label mentions."""
+    if isinstance(label, Several):
+        return label.entries
+    return () if isinstance(label, OtherTarget) else (label,)
+
+
+def names_in(labels: Iterable[Label]) -> set[str]:
+    return {entry for label in set(labels) for entry in entries_of(label) if isinstance(entry, str)}
 
 
 def parse_label(target: Any) -> Label:

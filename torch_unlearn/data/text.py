@@ -163,7 +163,9 @@ def _load(name: str) -> nn.Module:
 def _load_tokenizer(model: Any) -> Any:
     remedy = "Pass it, as TextEncoder(model, tokenizer)."
     if not model.name_or_path:
-        raise UnlearningError(f"The {type(model).__name__} was not loaded by name, so its tokenizer is unknown. {remedy}")
+        raise UnlearningError(
+            f"The {type(model).__name__} was not loaded by name, so its tokenizer is unknown. {remedy}"
+        )
     try:
         return require("transformers", "text").AutoTokenizer.from_pretrained(model.name_or_path)
     except (OSError, ValueError) as error:

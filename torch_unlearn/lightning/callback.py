@@ -18,8 +18,9 @@ class SelectiveSampling(Sampling):
     Args:
         sampler: By default `GeneralBBQ()`, whose core sizes itself.
         encoder: Turns a batch of inputs into features, and must never have seen this data. A `LinearProbe` brings
-            its own. By default vectors are used as they are, and images get a built-in encoder.
+            its own. By default vectors are used as they are, and images and texts get a built-in encoder.
         seed: Seeds shuffling, augmentation and dropout. By default the sampler's seed.
+        task: "multilabel" to select for a network whose examples may have any number of classes.
 
     Example:
         >>> Trainer(callbacks=[SelectiveSampling(GeneralBBQ(budget=0.05, subjects=0.15))]).fit(model, data)

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils.data import Dataset, Subset
 
 from torch_unlearn.core.ids import Id, distinct
+from torch_unlearn.core.labels import MULTILABEL, count_classes
 from torch_unlearn.core.receipt import Receipt
 from torch_unlearn.data.batches import Batches
 from torch_unlearn.errors import UnlearningError
@@ -25,7 +26,7 @@ class UnlearningDataModule(Datasets):
     """A DataModule that gives the Trainer the core that `SelectiveSampling` picks, and erases people on request.
 
     Args:
-        train_dataset: Any map-style dataset whose rows are (input, label) tuples or dicts.
+        train_dataset: Any map-style dataset whose rows are (input, label) tuples or dicts, or a DataFrame.
         val_dataset: The validation set. Erased examples are left out of it too.
         test_dataset: The test set, likewise.
         ids: An int or string for each example, or the name of a column. By default the file paths of an image
@@ -36,7 +37,8 @@ class UnlearningDataModule(Datasets):
         name: The dataset's name. Runs with the same name have the same ids and subjects, on your word.
         ledger: The ledger's path. By default the project's unlearning.sqlite.
         classes: Class names by number. By default in alphabetical order.
-        input_key: Which entry of a dict row is the input, if not one of the usual names. Likewise `label_key`.
+        input_key: Where a row has its input, if not in the usual place: a key of a dict, a place in a tuple, or
+            columns of a DataFrame. Likewise `label_key`, which may name a class that stands beside another target.
         loader_options: pin_memory, persistent_workers, prefetch_factor, worker_init_fn, multiprocessing_context
             and timeout, as for a DataLoader.
 
@@ -91,7 +93,7 @@ class UnlearningDataModule(Datasets):
     def class_counts(self) -> Tensor:
         """How many examples of each class the surviving core holds. Take loss weights from this, in `setup`."""
         record = self.run.read_core()
-        return torch.bincount(torch.tensor(record.manifest.labels), minlength=record.num_classes)
+        return torch.from_numpy(count_classes(record.manifest.labels, record.num_classes))
 
     def unlearn(
         self,
@@ -203,6 +205,9 @@ class UnlearningDataModule(Datasets):
             run.check_usable()
         record = model.record if isinstance(model, LinearProbe) else None
         record = record or (run.select_once() if run else None)
-        classes = record.manifest.classes if record else self.classes or self.source.rows.folder_classes
+        classes = record.manifest.classes if record else self.classes or self.source.rows.class_names
         indices = range(len(source.dataset_ids.ids)) if whole or run is None else run.usable(source)
-        return self.batches(source, indices, classes, model.preparation if isinstance(model, LinearProbe) else None)
+        if not isinstance(model, LinearProbe):
+            return self.batches(source, indices, classes)
+        width = record.num_classes if record and model.task == MULTILABEL else model.label_width
+        return self.batches(source, indices, classes, model.preparation, width)

@@ -14,6 +14,7 @@ from torch_unlearn.core.ids import id_hashes
 from torch_unlearn.core.limits import check_count
 from torch_unlearn.data.batches import Batches, EpochBatchSampler
 from torch_unlearn.data.classes import Numbering
+from torch_unlearn.data.keys import Key
 from torch_unlearn.data.preparation import Preparation
 from torch_unlearn.data.source import Source, default_name
 from torch_unlearn.data.workers import unchanged
@@ -60,8 +61,8 @@ class Datasets(LightningDataModule):
         test_ids: Any = None,
         test_subjects: Any = None,
         classes: list[str | None] | None = None,
-        input_key: str | None = None,
-        label_key: str | None = None,
+        input_key: Key = None,
+        label_key: Key = None,
         collate_fn: Callable | None = None,
         shuffle: bool = True,
         drop_last: bool = False,
@@ -103,6 +104,8 @@ class Datasets(LightningDataModule):
                 raise UnlearningError(
                     f"`{split}_ids` and `{split}_subjects` describe `{split}_dataset`. Pass that too."
                 )
+        for source in (train, *held_out.values()):
+            source.rows.is_padded = self.collate_fn is not None
         return train, held_out
 
     @property
@@ -153,10 +156,11 @@ class Datasets(LightningDataModule):
         indices: Sequence[int],
         classes: Sequence[str | None] | None,
         preparation: Preparation | None = None,
+        width: int | None = None,
     ) -> Batches:
-        """Some examples as a model is evaluated on them."""
+        """Some examples as a model is evaluated on them. With a `width`, each label becomes that many flags."""
         ids = [source.dataset_ids.ids[index] for index in indices]
-        numbering = Numbering(classes)
+        numbering = Numbering(classes, width)
         return Batches(
             source.rows, indices, ids, id_hashes(ids), numbering, collate=self.collate_fn, preparation=preparation
         )

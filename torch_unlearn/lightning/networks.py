@@ -8,7 +8,7 @@ from torchmetrics.classification import MulticlassAccuracy
 
 from torch_unlearn.core.limits import check_count, check_positive
 from torch_unlearn.data.encoders import count_features
-from torch_unlearn.data.rows import input_of, places
+from torch_unlearn.data.keys import Key, input_of, places
 from torch_unlearn.errors import UnlearningError
 from torch_unlearn.lightning import _compat
 from torch_unlearn.lightning.datasets import Datasets
@@ -92,9 +92,9 @@ class ImageClassifier(CheckedModule):
             return images
         return (images / 255 if images.dtype == torch.uint8 else images).to(self.head.weight.dtype)
 
-    def _keys(self) -> tuple[str | None, str | None]:
+    def _keys(self) -> tuple[Key, Key]:
         data = getattr(_compat.attached_trainer(self), "datamodule", None)
-        return data.row_keys if isinstance(data, Datasets) else (None, None)
+        return data.source.rows.keys if isinstance(data, Datasets) else (None, None)
 
     def _split(self, batch: Any) -> tuple[Tensor, Tensor]:
         images, labels = (batch[place] for place in places(batch, *self._keys()))

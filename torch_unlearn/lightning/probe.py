@@ -7,32 +7,37 @@ from typing import Any
 import torch
 from PIL.Image import Image
 from torch import Tensor, nn
-from torch.utils.data import default_collate
 from torchmetrics import MeanMetric
 
 from torch_unlearn.core.classifier import CoreSetClassifier
 from torch_unlearn.core.fixed import full_precision
 from torch_unlearn.core.heads import BUILT_IN, Head, Oracle
+from torch_unlearn.core.labels import MULTICLASS, MULTILABEL, UNLABELLED_MARKS
+from torch_unlearn.core.tables import Columns, is_frame
 from torch_unlearn.data.encoders import BuiltinEncoder, describe_encoder, encode
-from torch_unlearn.data.preparation import Preparation
-from torch_unlearn.data.rows import input_of, places
+from torch_unlearn.data.keys import input_of, places
+from torch_unlearn.data.preparation import Preparation, stack
+from torch_unlearn.data.text import as_encoder
 from torch_unlearn.errors import UnlearningError
 from torch_unlearn.lightning import _compat
 from torch_unlearn.lightning.datasets import Datasets
 from torch_unlearn.lightning.loading import CheckedModule
+from torch_unlearn.lightning.metrics import MeanAveragePrecision
 from torch_unlearn.store.record import KEY, RunRecord
 
 
 class LinearProbe(CheckedModule):
     """A classifier that is fitted in one pass and forgets in milliseconds, without its dataset or its encoder.
 
-    It logs `val_acc`, `val_loss`, `test_acc` and `test_loss`, and `predict` gives probabilities.
+    It logs `val_acc`, `val_loss`, `test_acc` and `test_loss`, and `predict` gives probabilities. With several
+    labels, `val_map` and `test_map`, the mean average precision, take the place of accuracy.
 
     Args:
         encoder: Turns a batch of inputs into features, and must never have seen this data. With None, vectors are
-            used as they are, and images get a built-in encoder.
+            used as they are, a table's columns are standardised, and images and texts get a built-in encoder.
         num_classes: By default as many as the training set has.
         head: `Ridge()`, `RandomFeatures()` or `KernelRidge()`. By default ridge, and a checkpoint brings its own.
+        task: "multiclass", or "multilabel" where an example may have any number of classes.
 
     Raises:
         UnlearningError: If the head is of another kind.
@@ -42,7 +47,11 @@ class LinearProbe(CheckedModule):
     """
 
     def __init__(
-        self, encoder: nn.Module | None = None, num_classes: int | None = None, head: Head | Oracle | None = None
+        self,
+        encoder: nn.Module | None = None,
+        num_classes: int | None = None,
+        head: Head | Oracle | None = None,
+        task: str = MULTICLASS,
     ) -> None:
         super().__init__()
         if head is not None and type(head) not in BUILT_IN.values():
@@ -50,18 +59,30 @@ class LinearProbe(CheckedModule):
                 f"The head is {head!r:.60}. A request must rebuild it from a checkpoint, without your code, so pass "
                 "Ridge(), RandomFeatures() or KernelRidge(). A CoreSetClassifier takes any oracle."
             )
-        self.head = CoreSetClassifier(num_classes=num_classes, head=head)
+        self.head = CoreSetClassifier(num_classes=num_classes, head=head, task=task)
         self.num_classes = self.head.num_classes
         self.save_hyperparameters({"num_classes": self.num_classes}, logger=False)
-        self.encoder = BuiltinEncoder() if encoder is None else encoder
+        self.encoder = BuiltinEncoder() if encoder is None else as_encoder(encoder)
         if isinstance(self.encoder, nn.Module):
             self.encoder.requires_grad_(False)
         # ddp refuses a model without a trainable parameter, and ModelCheckpoint waits for an optimizer step.
         self.anchor = nn.Parameter(torch.zeros(()))
         self.metrics = nn.ModuleDict(
             {f"{stage}_{name}": MeanMetric() for stage in ("val", "test") for name in ("acc", "loss")}
+            | {f"{stage}_map": MeanAveragePrecision() for stage in ("val", "test")}
         )
         self.record: RunRecord | None = None
+        # For a table, the names of the columns that it was fitted on.
+        self.columns: list[Any] | None = None
+
+    @property
+    def task(self) -> str:
+        return self.head.task
+
+    @property
+    def label_width(self) -> int | None:
+        """The number of flags in a label, or None where that is one class."""
+        return len(self.head.state_dict()["bias"]) if self.task == MULTILABEL else None
 
     @property
     def classes(self) -> list[str | None] | None:
@@ -76,7 +97,7 @@ class LinearProbe(CheckedModule):
         return dataclasses.replace(preparation, side=None) if is_format_1 else preparation
 
     def forward(self, inputs: Any) -> Tensor:
-        """(n, classes) scores of a batch, or of a list of PIL images."""
+        """(n, classes) scores of a batch, of a list of PIL images or strings, or of a DataFrame."""
         with full_precision(self.head.device):
             scores: Tensor = self.head(self._features(inputs))
             return scores
@@ -87,9 +108,11 @@ class LinearProbe(CheckedModule):
             return self.head.predict_proba(self._features(inputs))
 
     def _features(self, inputs: Any) -> Tensor:
-        images = [inputs] if isinstance(inputs, Image) else inputs
-        if isinstance(images, list | tuple) and images and isinstance(images[0], Image):
-            inputs = default_collate([self.preparation(image) for image in images])
+        if is_frame(inputs):
+            inputs = torch.from_numpy(Columns(inputs, self.columns)[:])
+        rows = [inputs] if isinstance(inputs, Image | str) else inputs
+        if isinstance(rows, list | tuple) and rows and isinstance(rows[0], Image | str):
+            inputs = stack([self.preparation(row) for row in rows], range(len(rows)), "Pass inputs of one shape.")
         return encode(self.encoder, inputs, self.head.device)
 
     def setup(self, stage: str) -> None:
@@ -100,6 +123,8 @@ class LinearProbe(CheckedModule):
                 "A LinearProbe is fitted with an UnlearningDataModule and the SelectiveSampling callback."
             )
         trainer: Any = self.trainer
+        frame = trainer.datamodule.source.rows.frame
+        self.columns = None if frame is None else frame.columns
         trainer.fit_loop.max_epochs = 1
         trainer.log_every_n_steps = trainer.check_val_every_n_epoch = 1
         trainer.limit_train_batches = trainer.val_check_interval = 1.0
@@ -114,17 +139,22 @@ class LinearProbe(CheckedModule):
 
     def _evaluate(self, batch: Any, stage: str) -> None:
         inputs, labels = (batch[place] for place in places(batch))
-        probabilities, labels = self.predict_proba(inputs), labels.long().reshape(-1, 1)
-        if labels.max() > (last := probabilities.shape[1] - 1) or labels.min() < 0:
-            raise UnlearningError(f"A {stage} label is out of range: classes are numbered 0 to {last}.")
-        values = {
-            "acc": probabilities.argmax(1, True) == labels,
-            "loss": -probabilities.gather(1, labels).clamp_min(1e-30).log(),
-        }
-        for name, value in values.items():
+        probabilities = self.predict_proba(inputs)
+        if self.task == MULTILABEL:
+            losses = -torch.where(labels.bool(), probabilities, 1 - probabilities).clamp_min(1e-30).log()
+            updates = {"map": (probabilities, labels), "loss": (losses,)}
+        else:
+            labels = labels.long().reshape(-1, 1)
+            is_labelled = ~torch.isin(labels[:, 0], labels.new_tensor(UNLABELLED_MARKS))
+            probabilities, known = probabilities[is_labelled], labels[is_labelled]
+            if ((known < 0) | (known > (last := probabilities.shape[1] - 1))).any():
+                raise UnlearningError(f"A {stage} label is out of range: classes are numbered 0 to {last}.")
+            losses = -probabilities.gather(1, known).clamp_min(1e-30).log()
+            updates = {"acc": ((probabilities.argmax(1, True) == known).float(),), "loss": (losses,)}
+        for name, values in updates.items():
             metric: Any = self.metrics[f"{stage}_{name}"]
-            metric.update(value.float())
-            self.log(f"{stage}_{name}", metric, prog_bar=name == "acc", batch_size=len(labels))
+            metric.update(*values)
+            self.log(f"{stage}_{name}", metric, prog_bar=name != "loss", batch_size=len(labels))
 
     def validation_step(self, batch: Any, batch_idx: int) -> None:
         self._evaluate(batch, "val")
@@ -137,6 +167,8 @@ class LinearProbe(CheckedModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["encoder"] = describe_encoder(self.encoder)
+        if self.columns is not None:
+            checkpoint["columns"] = self.columns
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         own = describe_encoder(self.encoder)
@@ -145,6 +177,7 @@ class LinearProbe(CheckedModule):
                 f"The checkpoint's head was fitted on {needed}, and this probe has {own}, whose features it would "
                 "misread. Pass that encoder as encoder=..."
             )
+        self.columns = checkpoint.get("columns")
         self.record = RunRecord.of(checkpoint, "The checkpoint") if KEY in checkpoint else None
 
     @classmethod

@@ -3,8 +3,10 @@
 from lightning.pytorch import Callback, Trainer
 from torch import nn
 
+from torch_unlearn.core.labels import MULTICLASS, check_task
 from torch_unlearn.core.limits import check_count
 from torch_unlearn.core.samplers import GeneralBBQ, Sampler, resolve
+from torch_unlearn.data.text import as_encoder
 from torch_unlearn.errors import UnlearningError
 from torch_unlearn.lightning import _compat
 
@@ -13,11 +15,18 @@ class Sampling(Callback):
     """The settings of `SelectiveSampling`, whose docstring has the arguments."""
 
     def __init__(
-        self, sampler: Sampler | None = None, encoder: nn.Module | None = None, seed: int | None = None
+        self,
+        sampler: Sampler | None = None,
+        encoder: nn.Module | None = None,
+        seed: int | None = None,
+        *,
+        task: str = MULTICLASS,
     ) -> None:
         self.sampler = GeneralBBQ() if sampler is None else sampler
         resolve(self.sampler, 1)
-        self.encoder = encoder
+        check_task(task)
+        self.task = task
+        self.encoder = as_encoder(encoder)
         self.seed: int = getattr(self.sampler, "seed", 0) if seed is None else seed
         check_count(self.seed, "The seed", least=0)
 

@@ -3,11 +3,11 @@
 import dataclasses
 import logging
 import uuid
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
@@ -15,19 +15,21 @@ from torch_unlearn.core.fixed import full_precision
 from torch_unlearn.core.group import Group
 from torch_unlearn.core.heads import Head
 from torch_unlearn.core.ids import id_order
+from torch_unlearn.core.labels import count_classes
 from torch_unlearn.core.pool import Pool
-from torch_unlearn.core.samplers import BBQ, GeneralBBQ, Uniform, choose_core, describe, resolve
-from torch_unlearn.data.classes import Classes, number_labels
+from torch_unlearn.core.samplers import BBQ, GeneralBBQ, Sampler, Uniform, choose_core, describe, resolve
+from torch_unlearn.data.classes import Classes
 from torch_unlearn.data.embedding import Embedded, embed
-from torch_unlearn.data.encoders import BuiltinEncoder, Encoder
 from torch_unlearn.data.seeding import isolated
 from torch_unlearn.data.source import Source
+from torch_unlearn.data.targets import names_in
 from torch_unlearn.errors import UnlearningError
 from torch_unlearn.lightning import leaks, observing, preflight
 from torch_unlearn.lightning.datasets import Datasets
 from torch_unlearn.lightning.networks import ImageClassifier
 from torch_unlearn.lightning.probe import LinearProbe
 from torch_unlearn.lightning.sampling import sampling_of
+from torch_unlearn.lightning.targets import number_targets, selection_encoder, takes_any_target
 from torch_unlearn.requests.datasets import Identities
 from torch_unlearn.requests.learner import CoreRows, NewCore
 from torch_unlearn.requests.screening import Screening
@@ -55,28 +57,9 @@ class Selection:
     num_classes: int
 
 
-def encoder_of(trainer: Trainer, model: LightningModule) -> Encoder:
-    encoder = model.encoder if isinstance(model, LinearProbe) else sampling_of(trainer).encoder
-    return BuiltinEncoder() if encoder is None else encoder
-
-
 def head_of(model: LightningModule) -> Head | None:
     """A probe's head, or None for a network."""
     return model.head.active_head if isinstance(model, LinearProbe) else None
-
-
-def known_classes(
-    data: Datasets, source: Source, before: RunRecord | None, labels: list[Any]
-) -> tuple[Sequence[str | None] | None, list[int]]:
-    """The numbering so far, and the numbers that it has used. The ledger's digests know a name that has gone."""
-    if before is None or before.manifest.classes is None or data.index is None:
-        return data.classes or source.rows.folder_classes, []
-    names = {label for label in labels if isinstance(label, str)}
-    by_digest = dict(zip(data.index.ledger.digest(names, "", "class").tolist(), names, strict=True))
-    known, digests = list(before.manifest.classes), data.index.class_digests(before.run).tolist()
-    for number, digest in enumerate(digests[: len(known)]):
-        known[number] = known[number] or by_digest.get(digest)
-    return known, [number for number, digest in enumerate(digests) if digest]
 
 
 class Selector:
@@ -91,7 +74,7 @@ class Selector:
     ) -> None:
         self.data, self.trainer, self.model, self.source, self.before = data, trainer, model, source, before
         self.group, self.device = Group(trainer.world_size > 1), trainer.strategy.root_device
-        self.encoder = encoder_of(trainer, model)
+        self.encoder = selection_encoder(trainer, model)
 
     def select(self, constants: dict[str, Any]) -> Selection:
         """Select a core. `constants` is what the model knew beforehand, which must not come from the data."""
@@ -112,18 +95,30 @@ class Selector:
             seen = Identities.joined(group.gather(shard.identities))
             labels, classes = group.on_rank_zero(lambda: self._number_and_check(indices, ids, seen, constants))
             pool = Pool(ids, labels.to(self.device), shard.rows, self.device, group, subjects)
-            # A user's sampler may reach for any row, so it gets them all on every rank.
-            is_sharded = group.size == 1 or type(sampler) in _SHARDED_SAMPLERS
-            choice = choose_core(sampler, pool if is_sharded else pool.whole(), head_of(self.model))
-            if group.rank == 0:
-                choice.report(pool, log)
-            chosen, settings = choice.positions, describe(choice.sampler)
+            chosen, settings = self._choose(sampler, pool)
 
-            everyone = Manifest(ids, subjects, seen.contents, labels.numpy(), seen.fingerprints, classes, settings)
+            numbered = classes is not None and not names_in(seen.labels)
+            everyone = Manifest(
+                ids, subjects, seen.contents, labels.numpy(), seen.fingerprints, classes, settings, numbered
+            )
             manifest = everyone.keeping(np.isin(np.arange(len(ids)), chosen.cpu().numpy()))
-            num_classes = max(len(classes or ()), int(labels.max()) + 1)
+            num_classes = len(count_classes(labels.numpy(), len(classes or ())))
             with full_precision(self.device):
                 return Selection(manifest, pool.take(chosen), classes, num_classes)
+
+    def _choose(self, sampler: Sampler, everyone: Pool) -> tuple[Tensor, dict[str, Any]]:
+        """The positions of the core, and the sampler's frozen settings."""
+        pool, positions = everyone, torch.arange(len(everyone), device=everyone.device)
+        if not takes_any_target(self.trainer, self.model):
+            pool, positions = everyone.labelled()
+        if len(pool) < len(everyone) and self.group.rank == 0:
+            log.info(f"Leaving out {len(everyone) - len(pool):,} unlabelled example(s).")
+        # A user's sampler may reach for any row, so it gets them all on every rank.
+        is_sharded = pool.group.size == 1 or type(sampler) in _SHARDED_SAMPLERS
+        choice = choose_core(sampler, pool if is_sharded else pool.whole(), head_of(self.model))
+        if self.group.rank == 0:
+            choice.report(pool, log)
+        return positions[choice.positions], describe(choice.sampler)
 
     def _candidates(self) -> list[int]:
         """The indices of the examples that were not erased, in the order of their ids."""
@@ -150,12 +145,10 @@ class Selector:
         self, indices: list[int], ids: list[Any], seen: Identities, constants: dict[str, Any]
     ) -> tuple[Tensor, Classes | None]:
         self.screening.note(indices, seen)
-        limit = self.model.num_classes if isinstance(self.model, LinearProbe | ImageClassifier) else None
-        names = seen.labels.tolist()
-        known, reserved = known_classes(self.data, self.source, self.before, names)
-        labels, classes = number_labels(names, ids, known, limit, reserved)
+        given = seen.labels.tolist()
+        labels, classes = number_targets(self.trainer, self.model, self.data, self.source, self.before, given, ids)
         problems = leaks.of_rows(constants, self.source.dataset_ids, seen.contents)
-        problems += leaks.of_class_weights(constants, np.bincount(labels.numpy()))
+        problems += leaks.of_class_weights(constants, count_classes(labels.numpy()))
         if "val" in self.data.held_out and not isinstance(self.model, LinearProbe):
             problems += self._of_copied_validation(self.data.held_out["val"], seen)
         preflight.refuse(problems)

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from torch_unlearn.core.ids import id_order
+from torch_unlearn.core.labels import MULTICLASS
 from torch_unlearn.core.pool import Pool
 from torch_unlearn.data.classes import Numbering, number_labels
 from torch_unlearn.data.embedding import Embedded, embed
@@ -17,7 +18,7 @@ from torch_unlearn.errors import UnlearningError
 from torch_unlearn.lightning import preflight
 from torch_unlearn.lightning.datasets import Datasets
 from torch_unlearn.lightning.saving import output_folders
-from torch_unlearn.lightning.selection import encoder_of
+from torch_unlearn.lightning.targets import encoder_of, task_of
 from torch_unlearn.requests.screening import Screening
 from torch_unlearn.store import files
 from torch_unlearn.store.finding import existing_ledger
@@ -58,6 +59,11 @@ class Reader:
 
     def __init__(self, trainer: Trainer, model: LightningModule, data: Datasets) -> None:
         self.data, self.encoder, self.device = data, encoder_of(trainer, model), trainer.strategy.root_device
+        if task_of(trainer, model) != MULTICLASS:
+            raise UnlearningError(
+                "A plan compares accuracy, which needs one class an example. Fit a few budgets instead."
+            )
+        self.are_classes = isinstance(getattr(model, "num_classes", None), int)
         self.progress = trainer.progress_bar_callback is not None
         root = files.locate(trainer.default_root_dir).resolve()
         ledger = data.index.ledger if data.index else existing_ledger(root, output_folders(trainer), data.ledger)
@@ -73,18 +79,18 @@ class Reader:
         ids = [dataset.ids[index] for index in indices]
         subjects = None if dataset.subjects is None else [dataset.subjects[index] for index in indices]
         rows, seen = self._embed(source, indices)
-        labels, names = number_labels(seen.labels.tolist(), ids, data.classes or source.rows.folder_classes, None)
+        known = data.classes or source.rows.class_names
+        labels, names = number_labels(seen.labels.tolist(), ids, known, None, are_classes=self.are_classes)
         classes = max(len(names or ()), int(labels.max()) + 1)
-        pool = Pool(ids, labels.to(self.device), rows, self.device, subjects=subjects)
+        pool = Pool(ids, labels.to(self.device), rows, self.device, subjects=subjects).labelled()[0]
 
         for split, name in (("val", "the validation set"), ("test", "the test set")):
             other = data.held_out.get(split)
             if other is None or preflight.overlap(source.rows.dataset, other.rows.dataset):
                 continue
             if usable := self._survivors(other):
-                held, numbering = self._embed(other, usable), Numbering(names)
-                numbers = [numbering(label) if isinstance(label, str) else label for label in held.identities.labels]
-                return Embeddings(pool, classes, held.rows, torch.tensor(numbers), name)
+                held = self._embed(other, usable)
+                return Embeddings(pool, classes, *held.labelled(Numbering(names)), name)
         return _holding_out(pool, classes)
 
     def _survivors(self, source: Source) -> list[int]:

@@ -47,13 +47,11 @@ class Cores:
         """The core of a record, which need not be in the ledger."""
         if (core := self.get(record.core_key)) is not None:
             return core
-        manifest, labels = record.manifest, record.manifest.labels.tolist()
+        manifest, labels = record.manifest, record.manifest.given_labels()
         table = np.concatenate(
             [digest_table(self.ledger, part, record.dataset) for part in (manifest, record.validation)]
         )
-        table[: len(labels), LABEL] = label_checks(
-            [manifest.classes[n] for n in labels] if manifest.classes else labels
-        )
+        table[: len(labels), LABEL] = label_checks(labels)
         return self._remember(record, table)
 
     def shrink(self, record: RunRecord, keep: Mask) -> RunRecord:

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from torch_unlearn.core.ids import Id
+from torch_unlearn.core.labels import count_classes
 from torch_unlearn.errors import UnlearningError
 from torch_unlearn.store.upgrade import format_1_scope
 
@@ -66,30 +67,44 @@ class Manifest(Examples):
     """The core's examples, in the order of their ids. It is a function of the surviving core and the settings.
 
     Attributes:
+        labels: Class numbers, with -1 where an example has no class, or a row of flags for each example.
         fingerprints: Digests of each input and label as the model gets them, which a retraining checks.
         classes: Class names by number, where labels are names.
         sampler: The sampler's frozen settings.
+        numbered: Whether the dataset's labels are numbers, although the classes have names.
     """
 
-    labels: NDArray[np.int64]
+    labels: NDArray[Any]
     fingerprints: NDArray[np.uint8]
     classes: list[str | None] | None
     sampler: dict[str, Any]
+    numbered: bool = False
 
     def __post_init__(self) -> None:
         if self.classes is not None:
             # A class may be a person, so its name goes with its last example. Its number stays taken.
-            present = set(self.labels.tolist())
+            present = set(np.flatnonzero(count_classes(self.labels)).tolist())
             names = [name if number in present else None for number, name in enumerate(self.classes)]
             object.__setattr__(self, "classes", names)
 
+    def given_labels(self) -> list[int | str | None]:
+        """Each example's class as the dataset gives it, or None where it has no single one."""
+        if self.labels.ndim == 2:
+            return [None] * len(self.labels)
+        names = None if self.numbered else self.classes
+        return [None if number < 0 else names[number] if names else number for number in self.labels.tolist()]
+
     def state(self) -> Arrays:
-        return super().state() | {
-            "labels": self.labels.copy(),
-            "fingerprints": self.fingerprints.copy(),
-            "classes": _pack(self.classes),
-            "sampler": _pack(self.sampler),
-        }
+        return (
+            super().state()
+            | ({"numbered": _pack(True)} if self.numbered else {})
+            | {
+                "labels": self.labels.copy(),
+                "fingerprints": self.fingerprints.copy(),
+                "classes": _pack(self.classes),
+                "sampler": _pack(self.sampler),
+            }
+        )
 
     @classmethod
     def from_state(cls, state: Arrays) -> "Manifest":
@@ -102,6 +117,7 @@ class Manifest(Examples):
             fingerprints=state["fingerprints"],
             classes=_unpack(state["classes"]),
             sampler=_unpack(state["sampler"]),
+            numbered="numbered" in state,
         )
 
 

@@ -97,7 +97,9 @@ def digest_table(ledger: Ledger, examples: Examples, dataset: str, loose: bool =
     return table
 
 
-def label_checks(labels: Sequence[int | str | None]) -> Digests:
-    """A byte for each label, by which datasets with the same ids are told apart. An unknown label gets 0."""
-    checks = {label: 0 if label is None else zlib.crc32(encode(label)) % 255 + 1 for label in set(labels)}
+def label_checks(labels: Sequence[object]) -> Digests:
+    """A byte for each label, by which datasets with the same ids are told apart. Any other target gets 0."""
+    checks = {
+        label: zlib.crc32(encode(label)) % 255 + 1 if isinstance(label, int | str) else 0 for label in set(labels)
+    }
     return np.array([checks[label] for label in labels], np.uint64)

@@ -9,6 +9,7 @@ from torch_unlearn.core.heads.kernel import KernelRidge
 from torch_unlearn.core.heads.oracle import Oracle, OracleHead
 from torch_unlearn.core.heads.random_features import RandomFeatures
 from torch_unlearn.core.heads.ridge import Ridge
+from torch_unlearn.core.heads.standardized import Standardized
 from torch_unlearn.errors import UnlearningError
 
 __all__ = [
@@ -19,6 +20,7 @@ __all__ = [
     "Oracle",
     "RandomFeatures",
     "Ridge",
+    "Standardized",
     "as_head",
     "saved_head",
 ]
@@ -35,6 +37,9 @@ def as_head(head: Any) -> Head:
 
 def saved_head(state: dict[str, Tensor], settings: dict[str, Any], given: Head | None) -> Head:
     """The head that a state was fitted with: the `given` one, which must match, or else a built-in one by name."""
+    if "column_mean" in state:
+        inner = {name: tensor for name, tensor in state.items() if name != "column_mean"}
+        return Standardized(saved_head(inner, settings, given.head if isinstance(given, Standardized) else given))
     # Beside weights, the settings' oracle is only the sampler's.
     name = _name(settings | {"oracle": None} if "weight" in state else settings)
     if given is None and name["name"] in BUILT_IN:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torch_unlearn.core.heads.oracle import Predictor
 from torch_unlearn.core.limits import check_limit, check_positive
+from torch_unlearn.core.ridge import as_flags
 
 _WELL_CONDITIONED = 2**16
 
@@ -52,8 +53,9 @@ class KernelRidge:
         # The transpose has LAPACK's layout, so it is factored where it stands.
         factor = matrix.T
         torch.linalg.cholesky(factor, out=factor)
-        targets = torch.nn.functional.one_hot(labels, num_classes).to(precision)
-        targets *= (num_classes * targets.mean(0)).rsqrt()
+        targets = as_flags(labels, num_classes).to(precision)
+        if labels.ndim == 1:
+            targets *= (num_classes * targets.mean(0)).rsqrt()
         half = torch.linalg.solve_triangular(factor, targets, upper=False)
         return _KernelFit(kernel, factor, torch.linalg.solve_triangular(matrix, half, upper=True))
 

@@ -31,12 +31,16 @@ class Oracle(Protocol):
     """A deterministic regression method. It keeps nothing between fits."""
 
     def fit(self, features: Tensor, labels: Tensor, num_classes: int) -> Predictor:
-        """Fit float64 features to labels in which each of 0..num_classes-1 occurs."""
+        """Fit float64 features to labels in which each of 0..num_classes-1 occurs, or to (n, num_classes) flags."""
 
 
 def fit_oracle(oracle: Oracle, rows: Tensor, labels: Tensor) -> tuple[Predictor, Tensor]:
     """The oracle fitted to fixed-point rows, and the classes that its scores stand for."""
-    present, numbers = labels.unique(return_inverse=True)
+    if labels.ndim == 1:
+        present, numbers = labels.unique(return_inverse=True)
+    else:
+        present = labels.bool().any(0).nonzero()[:, 0]
+        numbers = labels[:, present]
     with fixed.full_precision(rows.device):
         return oracle.fit(fixed.dequantize(rows), numbers, len(present)), present
 
@@ -83,14 +87,16 @@ class FittedOracle:
         features, _ = measure(features, self.core.rows.shape[1] - fixed.EXTRA, self.core.rows.device)
         shape = (*features.shape[:-1], self.core.num_classes)
         if not self.core.slots:
-            return features.new_zeros(shape)
+            return features.new_full(shape, 0.0 if self.core.labels.ndim == 1 else ridge.ABSENT)
         self._fit = self._fit or fit_oracle(self.oracle, *self.core.survivors())
         blocks = features.reshape(-1, features.shape[-1]).split(_BLOCK)
         return torch.cat([self._all_classes(*self._fit, block.double()).float() for block in blocks]).reshape(shape)
 
     def _all_classes(self, predictor: Predictor, present: Tensor, features: Tensor) -> Tensor:
         scores = features.new_full((len(features), self.core.num_classes), ridge.ABSENT)
-        return scores.index_copy_(1, present, predictor.scores(features).to(scores.dtype))
+        # A score of one label among several is positive where the label is likelier than not.
+        border = 0.0 if self.core.labels.ndim == 1 else 0.5
+        return scores.index_copy_(1, present, predictor.scores(features).to(scores.dtype) - border)
 
     def temperature(self) -> float:
         if self._temperature is None and len(self.core.slots) > 1:

@@ -117,10 +117,10 @@ class FittedRandomFeatures(FittedRidge):
         """Light where the classes lie far apart, and heavy where most of the variance is noise."""
         statistics = self.statistics()
         counts, sums = statistics.counts, statistics.sums[:, :-1]
-        count = max(float(counts.sum()), 1.0)
-        of_mean = float(sums.sum(0).square().sum()) / count
-        total = float(statistics.gram.diagonal()[:-1].sum()) - of_mean
-        between = float((sums.square().sum(1) / counts.clamp_min(1)).sum()) - of_mean
+        count = max(statistics.count, 1.0)
+        mean = statistics.gram[-1, :-1] / fixed.ONE / count
+        total = float(statistics.gram.diagonal()[:-1].sum() - count * mean.square().sum())
+        between = float((torch.addr(sums, counts, mean, alpha=-1).square().sum(1) / counts.clamp_min(1)).sum())
         factor = min(max(_PENALTY * total / max(between, 1.0), _LIGHTEST), _HEAVIEST)
         # The floor is the size of the rounding to fixed point. It keeps a core of equal rows solvable.
         return max(total / count * factor, 1.0)

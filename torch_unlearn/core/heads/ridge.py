@@ -70,7 +70,7 @@ class FittedRidge:
         if self._weights is None:
             assert self.core is not None
             with fixed.full_precision(self.core.rows.device):
-                self._weights = ridge.head_weights(self.statistics(), self.penalty())
+                self._weights = ridge.head_weights(self.statistics(), self.penalty(), self.core.labels.ndim == 2)
         return self._weights
 
     def scores(self, features: Any) -> Tensor:

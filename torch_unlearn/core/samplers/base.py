@@ -140,7 +140,7 @@ def query(sampler: Sampler, pool: Pool) -> Tensor:
     with full_precision(pool.device):
         chosen = torch.as_tensor(sampler.select(pool), device=pool.device)
     if chosen.numel() == 0:
-        return pool.labels[:0].clone()
+        return chosen.reshape(0).long()
     if chosen.dtype not in (torch.int32, torch.int64) or chosen.min() < 0 or chosen.max() >= len(pool):
         raise UnlearningError(f"{type(sampler).__name__}.select must return integer positions below {len(pool):,}.")
     check_core(len(chosen))

@@ -42,6 +42,10 @@ class BBQ:
         return dataclasses.replace(self, horizon=self.horizon or max(count, 1))
 
     def select(self, pool: Pool) -> Tensor:
+        if fixed.are_whole(pool.rows):
+            raise UnlearningError(
+                "BBQ compares directions, and a table's unscaled columns have none. Use GeneralBBQ() or Uniform()."
+            )
         # The factor moves the threshold off the exact ties that repeated rows produce, where rounding would decide.
         threshold = (self.horizon or max(len(pool), 1)) ** -self.kappa * (1 + 1e-9)
         columns = pool.rows.shape[1] - fixed.EXTRA

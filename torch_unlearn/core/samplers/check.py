@@ -9,9 +9,11 @@ from numpy.typing import NDArray
 
 from torch_unlearn.core.heads import Ridge
 from torch_unlearn.core.inputs import make_pool
+from torch_unlearn.core.labels import MULTICLASS, MULTILABEL
 from torch_unlearn.core.pool import Pool
 from torch_unlearn.core.samplers.base import Sampler, query, resolve
 from torch_unlearn.core.samplers.choice import choose_core
+from torch_unlearn.core.tables import Columns, is_frame
 from torch_unlearn.errors import UnlearningError, some
 
 
@@ -26,7 +28,7 @@ def check_sampler(
     Args:
         sampler: The sampler to test.
         features: An (n, d) tensor or array.
-        labels: n class numbers.
+        labels: n class numbers, or n rows with a 0 or 1 for each class, which make the task multi-label.
         trials: How many parts to try, from nearly all of the data to nearly none.
         seed: Seeds the choice of the parts.
         subjects: The owner of each example. With them, whole subjects are removed as well as single examples.
@@ -37,7 +39,9 @@ def check_sampler(
     Example:
         >>> check_sampler(GeneralBBQ(subjects=0.2), features, labels, subjects=owners)
     """
-    pool, _ = make_pool(features, labels, None, None, torch.device("cpu"), subjects)
+    task = MULTILABEL if np.ndim(labels) == 2 else MULTICLASS
+    features = Columns(features) if is_frame(features) else features
+    pool, _ = make_pool(features, labels, None, None, torch.device("cpu"), subjects, task)
     frozen = choose_core(resolve(sampler, len(pool), pool.subjects), pool, Ridge()).sampler
 
     def core_of(kept: NDArray[np.bool_]) -> set[int]:

@@ -12,11 +12,12 @@ from torch import Tensor
 from torch_unlearn.core.confidence import FOR_RIDGE
 from torch_unlearn.core.describe import OMIT_NONE
 from torch_unlearn.core.heads import Oracle, Ridge
+from torch_unlearn.core.heads.standardized import standardized_pool
 from torch_unlearn.core.limits import MAX_CORE
 from torch_unlearn.core.pool import Pool, turns
 from torch_unlearn.core.samplers.base import BySubject
 from torch_unlearn.core.samplers.example_stages import ExampleStages
-from torch_unlearn.core.samplers.rankers import make_ranker
+from torch_unlearn.core.samplers.rankers import Ranker, make_ranker
 from torch_unlearn.core.samplers.subject_stages import Index, next_subjects, within_limits
 from torch_unlearn.errors import UnlearningError
 
@@ -93,7 +94,7 @@ class GeneralBBQ(BySubject):
         is_open_ended = self.sizes_itself or self.confidence is not None
         start = START if is_open_ended else int(most * FIRST_STAGE_SHARE)
         first = torch.from_numpy(_first_stage(pool, shuffled, start)[:most]).to(pool.device)
-        stages = ExampleStages(make_ranker(pool, self.oracle or Ridge()), [first], shuffled)
+        stages = ExampleStages(self._ranker(pool, first), [first], shuffled)
         if not is_open_ended:
             for size in _stage_sizes(len(first), most, STAGES):
                 stages.query(size)
@@ -113,7 +114,7 @@ class GeneralBBQ(BySubject):
         start = len(np.unique(owners[first]))
         # Subjects arrive with about half of the budget. The other half goes to whoever owns the hardest examples.
         each = max((budget - len(first)) // (2 * max(subjects - start, 1)), 1)
-        ranker = make_ranker(pool, self.oracle or Ridge())
+        ranker = self._ranker(pool, stages[0])
         for count in _stage_sizes(start, subjects, SUBJECT_STAGES):
             if stored.all():
                 break
@@ -124,6 +125,9 @@ class GeneralBBQ(BySubject):
         for size in _stage_sizes(len(filling.core), budget, FILLING_STAGES):
             filling.query(size)
         return filling.core
+
+    def _ranker(self, pool: Pool, first: Tensor) -> Ranker:
+        return make_ranker(standardized_pool(pool, first), self.oracle or Ridge())
 
 
 def _first_stage(pool: Pool, order: Index, size: int) -> Index:
