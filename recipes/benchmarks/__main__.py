@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 from sklearn.exceptions import ConvergenceWarning
 
-from recipes.benchmarks import accuracy, attack, capacity, costs, history, networks, people, scale
+from recipes.benchmarks import accuracy, attack, capacity, costs, history, networks, people, scale, targets
 from recipes.benchmarks.shared import Data
 from torch_unlearn.cli.demo import quiet_lightning
 
@@ -26,6 +26,11 @@ SECTIONS = {
     "retraining": lambda data, options: networks.run_retraining(data),
     "scale": lambda data, options: scale.run(data),
     "people": lambda data, options: people.run(options.writers, options.seeds, options.plot),
+    "multilabel": lambda data, options: targets.run_multilabel(
+        targets.emotion_features(options.goemotions, options.cache), options.seeds
+    ),
+    "text": lambda data, options: targets.run_speed(options.banking, options.seeds),
+    "tables": lambda data, options: targets.run_wine(),
 }
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
@@ -33,6 +38,8 @@ parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)} (
 parser.add_argument("--fashion", default="datasets", help="Fashion-MNIST's IDX files, or where to download to")
 parser.add_argument("--cifar", default="datasets", help="CIFAR-10 as image folders, or where to download to")
 parser.add_argument("--writers", type=Path, default=Path("datasets"), help="an .npz file, or where QMNIST downloads to")
+parser.add_argument("--banking", type=Path, default=Path("datasets/banking77"), help="see recipes/banking77.py")
+parser.add_argument("--goemotions", type=Path, default=Path("datasets/goemotions"), help="see recipes/goemotions.py")
 parser.add_argument("--cache", type=Path, default=Path("datasets/features"), help="where features are kept")
 parser.add_argument("--plot", type=Path, default=Path("docs/images/cost.png"))
 parser.add_argument("--seeds", type=int, default=3)

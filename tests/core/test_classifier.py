@@ -36,7 +36,7 @@ X, Y = make_case(8, 3).features, torch.arange(8) % 2
         ({"features": X.to(torch.complex64)}, "real numbers"),
         ({"features": [[1.0], [1.0, 2.0]]}, "differ in shape"),
         ({"labels": Y + 1}, "Label 2 of id 1 is out of range"),
-        ({"labels": Y - 1}, "Label -1 of id 0 is out of range"),
+        ({"labels": Y - 1}, "-1, which means unlabelled"),
         ({"labels": Y / 2}, "whole class numbers"),
         ({"labels": Y / 0}, "whole class numbers"),
         ({"labels": ["cat"] * 8}, "whole class numbers"),

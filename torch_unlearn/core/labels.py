@@ -32,7 +32,7 @@ def count_classes(labels: NDArray[Any], least: int = 0) -> NDArray[np.int64]:
 
 
 def refuse_quantity(values: NDArray[Any], are_floats: bool) -> None:
-    """Refuse whole numbers that look like a count or a measurement, where nobody has said how many classes there are."""
+    """Refuse whole numbers that look like a count or a measurement, where nobody has declared classes."""
     distinct, sizes = np.unique(values[values >= 0], return_counts=True)
     if not len(distinct) or distinct[-1] < MANY_CLASSES:
         return

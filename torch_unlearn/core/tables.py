@@ -28,7 +28,7 @@ def is_numeric(column: Any) -> bool:
 def check_columns(frame: Any, names: Sequence[Any]) -> None:
     if missing := [name for name in names if name not in frame.columns]:
         raise UnlearningError(
-            f"The table has no column {some(missing)}. Its columns are {some(list(frame.columns), 10)}: check the names."
+            f"The table has no column {some(missing)}. It has {some(list(frame.columns), 10)}: check the names."
         )
     if not frame.columns.is_unique:
         repeated = list(frame.columns[frame.columns.duplicated()])

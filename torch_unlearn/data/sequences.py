@@ -16,7 +16,7 @@ HASHED_FEATURES = 1024
 
 
 class Alone(NamedTuple):
-    """An input that an encoder gets in a batch of its own. Padding it to its neighbours' length would change its bits."""
+    """An input that an encoder gets in a batch of its own. Padding it to another's length would change its bits."""
 
     values: Any
 

@@ -86,7 +86,7 @@ class TextEncoder(nn.Module):
         if not 0 <= min(tokens) <= max(tokens) < len(self.tokenizer):
             raise UnlearningError(
                 f"The token numbers run from {min(tokens)} to {max(tokens)}, and the encoder knows "
-                f"{len(self.tokenizer):,} tokens. Use an encoder with the tokenizer that made them, or give it the text."
+                f"{len(self.tokenizer):,} tokens. Use an encoder with their tokenizer, or give it the text."
             )
         return tokens[: self._longest]
 

@@ -15,6 +15,7 @@ from torch_unlearn.core.limits import MAX_CORE
 from torch_unlearn.core.pool import Pool
 from torch_unlearn.core.samplers.base import Sampler, query
 from torch_unlearn.core.samplers.general_bbq import GeneralBBQ
+from torch_unlearn.core.samplers.rare_labels import ENOUGH_EXAMPLES
 
 # A budget ends far short if the oracle has come less than this part of the way from chance to confidence.
 FAR_SHORT = 0.25
@@ -67,7 +68,9 @@ def _run(sampler: GeneralBBQ, pool: Pool, most: int) -> tuple[Tensor, float]:
 def _self_sized(sampler: GeneralBBQ, pool: Pool, most: int) -> Choice:
     most = most if sampler.oracle is None else min(most, as_head(sampler.oracle).max_core)
     positions, share = _run(sampler, pool, most)
-    if share >= (sampler.confidence or FOR_RIDGE):
+    if pool.labels.ndim == 2:
+        reason = f"It grows until half of the labels have {ENOUGH_EXAMPLES} examples, or it can grow no more."
+    elif share >= (sampler.confidence or FOR_RIDGE):
         reason = f"It stopped there because the oracle is confident: it got {share:.0%} of its closest calls right."
     elif len(positions) == len(pool):
         reason = "The examples ran out before the oracle was confident, so all are kept."
@@ -78,7 +81,7 @@ def _self_sized(sampler: GeneralBBQ, pool: Pool, most: int) -> Choice:
 
 def _budgeted(sampler: GeneralBBQ, pool: Pool, confidence: float) -> Choice:
     positions, share = _run(sampler, pool, int(sampler.budget or 0))
-    if share - 0.5 >= FAR_SHORT * (confidence - 0.5):
+    if pool.labels.ndim == 2 or share - 0.5 >= FAR_SHORT * (confidence - 0.5):
         return Choice(positions, sampler, "It stopped at its budget.")
     reason = (
         "It stopped at its budget, far short of where the oracle is confident, which may cost accuracy. "

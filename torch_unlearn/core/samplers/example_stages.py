@@ -10,6 +10,7 @@ from torch import Tensor
 
 from torch_unlearn.core.confidence import CloseCalls
 from torch_unlearn.core.samplers.rankers import Ranker
+from torch_unlearn.core.samplers.rare_labels import RareLabelRanker, has_enough
 from torch_unlearn.core.samplers.subject_stages import Index
 
 # A confident row sits out one stage for each this many widths by which its margin clears the queried rows'.
@@ -36,6 +37,11 @@ class ExampleStages:
         # The stage at which each example is next measured.
         self.due = torch.full_like(self.ties, _NEVER).index_fill_(0, order, 0).index_fill_(0, self.core, _NEVER)
 
+    def is_enough(self, confidence: float) -> bool:
+        """Whether a core that sizes itself may stop."""
+        labels = self.ranker.pool.labels
+        return self.calls.share >= confidence if labels.ndim == 1 else has_enough(labels[self.core])
+
     def query(self, size: int) -> None:
         """Add a stage of `size` examples, or of as many as are left."""
         if len(self.core) == self.candidates:
@@ -54,7 +60,8 @@ class ExampleStages:
 
         self.latest, self.stage = table[:, 0].long(), self.stage + 1
         self.core = torch.cat((self.core, self.latest))
-        self.calls.add(ranker.guesses(self.latest), pool.labels[self.latest])
+        if not isinstance(ranker, RareLabelRanker):
+            self.calls.add(ranker.guesses(self.latest), pool.labels[self.latest])
         rest = (margins - 2 * table[:, 2].max()).div_(REST_STEP * ranker.cap).clamp_(0, LONGEST_REST)
         due[awake + pool.shard.start] = rest.long() + self.stage
         due[self.latest] = _NEVER

@@ -18,6 +18,7 @@ from torch_unlearn.core.pool import Pool, turns
 from torch_unlearn.core.samplers.base import BySubject
 from torch_unlearn.core.samplers.example_stages import ExampleStages
 from torch_unlearn.core.samplers.rankers import Ranker, make_ranker
+from torch_unlearn.core.samplers.rare_labels import RareLabelRanker
 from torch_unlearn.core.samplers.subject_stages import Index, next_subjects, within_limits
 from torch_unlearn.errors import UnlearningError
 
@@ -39,6 +40,8 @@ class GeneralBBQ(BySubject):
 
     With `subjects`, stages first query whole subjects, by the examples of theirs with the smallest margins. The
     rest of the budget then goes to further examples of those subjects.
+
+    Where examples have several labels, no oracle is asked: the stages draw examples with rare labels more often.
 
     Args:
         budget: The most examples in the core: a float is a share of the dataset, rounded up, and an int is a count.
@@ -101,7 +104,7 @@ class GeneralBBQ(BySubject):
             return stages
         # Neither a stage's size nor the end depends on the size of the pool, which unused examples would change.
         while (count := len(stages.core)) < min(most, len(pool)):
-            if self.sizes_itself and stages.calls.share >= (self.confidence or FOR_RIDGE):
+            if self.sizes_itself and stages.is_enough(self.confidence or FOR_RIDGE):
                 break
             stages.query(min(round(GROWTH * max(count, START)), most - count))
         return stages
@@ -127,11 +130,15 @@ class GeneralBBQ(BySubject):
         return filling.core
 
     def _ranker(self, pool: Pool, first: Tensor) -> Ranker:
+        if pool.labels.ndim == 2:
+            return RareLabelRanker(pool, self.seed)
         return make_ranker(standardized_pool(pool, first), self.oracle or Ridge())
 
 
 def _first_stage(pool: Pool, order: Index, size: int) -> Index:
     """About `size` positions: the first two or more of each class in `order`, with the classes taking turns."""
+    if pool.labels.ndim == 2:
+        return order[: max(size, 2)]
     turn = turns(pool.labels.cpu().numpy()[order])
     each = max(2, size // int(np.count_nonzero(turn == 0)))
     early = np.flatnonzero(turn < each)

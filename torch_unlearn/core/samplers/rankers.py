@@ -13,6 +13,7 @@ from torch_unlearn.core import fixed, ridge
 from torch_unlearn.core.heads.oracle import Oracle, fit_oracle
 from torch_unlearn.core.heads.ridge import Ridge
 from torch_unlearn.core.pool import BATCH, Pool, seating
+from torch_unlearn.core.samplers.rare_labels import RareLabelRanker
 from torch_unlearn.errors import UnlearningError
 
 _SLACK = 1.001
@@ -121,7 +122,7 @@ class OracleRanker:
         return self._batched(index, self.predictor.widths).clamp_min_(1e-300)
 
 
-Ranker = RidgeRanker | OracleRanker
+Ranker = RidgeRanker | OracleRanker | RareLabelRanker
 
 
 def make_ranker(pool: Pool, oracle: Oracle | Ridge) -> Ranker:

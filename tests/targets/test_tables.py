@@ -1,0 +1,125 @@
+"""DataFrames and Hugging Face datasets."""
+
+import datasets
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from sklearn.datasets import load_wine
+from torch import nn
+from torch.utils.data import Subset
+
+from tests import helpers as h
+from tests.targets import kit
+from torch_unlearn import (
+    BBQ,
+    CoreSetClassifier,
+    GeneralBBQ,
+    LinearProbe,
+    Uniform,
+    UnlearningDataModule,
+    UnlearningError,
+    unlearn_checkpoint,
+    verify_checkpoint,
+)
+
+WINE = load_wine(as_frame=True).frame
+
+
+def test_the_units_of_a_column_do_not_matter():
+    table, labels = WINE.drop(columns="target"), WINE["target"].to_numpy()
+    other = table * 10.0 ** np.arange(-6, 7) + 50 * 10.0 ** np.arange(-6, 7)
+    fits = [CoreSetClassifier().fit(rows[::2], labels[::2]) for rows in (table, other)]
+    scaled = ((table - table[::2].mean()) / table[::2].std(ddof=0)).to_numpy()
+    wanted = CoreSetClassifier().fit(scaled[::2], labels[::2])(scaled)
+    assert torch.allclose(fits[0](table), wanted, atol=2e-3) and torch.allclose(fits[1](other), wanted, atol=2e-3)
+    assert (wanted.argmax(1).numpy() == labels)[1::2].mean() > 0.95
+    assert torch.equal(fits[0](table[table.columns[::-1]]), fits[0](table))
+    cores = [CoreSetClassifier(GeneralBBQ(40)).fit(rows, labels).queried_ids for rows in (table, other)]
+    assert len(set(cores[0]) & set(cores[1])) >= 38
+
+
+def test_categories_dates_and_missing_values_are_learned_from():
+    number = np.arange(200)
+    towns = pd.Series(np.array(["Ely", "Rye", "Wye", None])[number % 4])
+    dates = pd.Series(pd.date_range("2020-01-01", periods=200, tz="UTC"))
+    counts = pd.Series(number, dtype="Int64").mask(number % 9 == 0)
+    for column, labels in ((towns, number % 4), (dates, number // 100), (counts, number // 100)):
+        table = pd.DataFrame({"column": column})
+        predicted = CoreSetClassifier().fit(table, labels)(table).argmax(1).numpy()
+        assert (predicted == labels)[column.notna() | (column is towns)].mean() > 0.95
+
+
+def test_a_probe_on_a_table_forgets_from_its_checkpoint():
+    table = WINE.assign(target=WINE["target"].map("xyz".__getitem__), owner=[f"p{n % 30}" for n in range(178)])
+    train, test = table[::2].rename(index="row {}".format), table[1::2][table.columns[::-1]]
+    trainer, model, data = kit.fit(LinearProbe(), train, GeneralBBQ(40), subjects="owner", test_dataset=test)
+    assert trainer.test(model, data, verbose=False)[0]["test_acc"] > 0.95 and model.classes == ["x", "y", "z"]
+    trainer.save_checkpoint("run/model.ckpt")
+    person = data.queried_subjects[0]
+    survivors = train.loc[data.queried_ids].query("owner != @person")
+    assert unlearn_checkpoint("run/model.ckpt", subjects=[person]).done and verify_checkpoint("run/model.ckpt")
+
+    fresh = kit.fit(LinearProbe(), survivors, GeneralBBQ(40), "fresh", subjects="owner")[1]
+    loaded = LinearProbe.load_from_checkpoint("run/model.ckpt")
+    assert h.same(loaded, fresh) and torch.equal(loaded(test), fresh(table[1::2]))
+    assert loaded.state_dict()["head.column_mean"].tolist() == pytest.approx(survivors.iloc[:, :13].mean().tolist())
+    stored = [id_ for id_, row in train.iterrows() if h.holders(row.iloc[:13].to_numpy(np.float32).tobytes(), "run")]
+    assert set(stored) == set(survivors.index)
+    assert person not in kit.fit(LinearProbe(), train[::-1], Uniform(1.0), subjects="owner")[2].queried_subjects
+
+
+def test_a_network_gets_the_chosen_columns_and_a_float_target():
+    model = kit.Learner(nn.Linear(2, 1), lambda layer, batch: nn.functional.mse_loss(layer(batch[0])[:, 0], batch[1]))
+    data = kit.fit(model, WINE, Uniform(20), input_key=["hue", "ash"], label_key="alcohol")[2]
+    given = torch.column_stack(model.batches[0]).tolist()
+    assert sorted(given) == sorted(WINE.loc[data.queried_ids, ["hue", "ash", "alcohol"]].to_numpy("f").tolist())
+
+
+def test_a_column_of_text_is_the_input():
+    table = pd.DataFrame(kit.texts(), columns=["text", "label"]).assign(stars=1)
+    model = kit.fit(LinearProbe(), table, GeneralBBQ(20))[1]
+    assert model(["lost card", "euro rate", "send money"]).argmax(1).tolist() == [0, 1, 2]
+
+
+def test_a_bad_table_is_refused_by_its_cause():
+    with pytest.raises(UnlearningError, match="which is the label is unclear"):
+        UnlearningDataModule(WINE.drop(columns="target"))
+    with pytest.raises(UnlearningError, match="no column 'hue'"):
+        UnlearningDataModule(WINE, WINE.drop(columns="hue"))
+    with pytest.raises(UnlearningError, match="infinity"):
+        CoreSetClassifier().fit(WINE / 0, WINE["target"])
+    with pytest.raises(UnlearningError, match="GeneralBBQ"):
+        CoreSetClassifier(BBQ()).fit(WINE, WINE["target"])
+
+
+def hugging_face():
+    x, y = h.blobs(30)
+    columns = {"x": x.tolist(), "label": y.tolist(), "id": h.names(30), "owner": ["ann", "bob"] * 15}
+    rows = datasets.Dataset.from_dict(columns).class_encode_column("owner")
+    return rows.cast_column("label", datasets.ClassLabel(names=["eel", "cat", "dog"]))
+
+
+VIEWS = {
+    "plain": lambda rows: rows,
+    "some columns": lambda rows: rows.with_format("torch", columns=["x", "label"]),
+    "numpy": lambda rows: rows.with_format("numpy"),
+    "pandas": lambda rows: rows.with_format("pandas"),
+    "transform": lambda rows: rows.with_transform(lambda batch: {"x": torch.tensor(batch["x"]), "y": batch["label"]}),
+    "subset": lambda rows: Subset(rows.shuffle(seed=0), range(29, -1, -1)),
+}
+
+
+@pytest.mark.parametrize("view", VIEWS)
+def test_a_hugging_face_dataset_keeps_its_ids_subjects_and_class_names(view):
+    _, model, data = kit.fit(LinearProbe(), VIEWS[view](hugging_face()), Uniform(1.0), ids="id", subjects="owner")
+    assert model.classes == ["eel", "cat", "dog"] and data.queried_subjects == ["ann", "bob"]
+    assert data.unlearn(subjects=["ann"]).retrained and data.queried_ids == h.names(30)[1::2]
+    assert model.head.core.survivors()[1].tolist() == h.blobs(30)[1][1::2].tolist()
+
+
+def test_named_class_numbers_do_not_hide_a_dataset_whose_preprocessing_changed():
+    rows = hugging_face()
+    kit.fit(LinearProbe(), rows, Uniform(1.0), ids="id")[2].unlearn(ids=h.names(1))
+    doubled = rows.with_transform(lambda batch: {"x": 2 * torch.tensor(batch["x"]), "label": batch["label"]})
+    assert kit.fit(LinearProbe(), doubled, Uniform(1.0), ids="id")[2].queried_ids == h.names(30)[1:]
