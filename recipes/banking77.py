@@ -82,7 +82,11 @@ def build(options: argparse.Namespace) -> tuple[L.Trainer, L.LightningModule, Un
     else:
         model, select = LinearProbe(TextEncoder(options.model)), SelectiveSampling()
         data = UnlearningDataModule(train, test_dataset=test, batch_size=1024)
-    return L.Trainer(callbacks=[select], max_epochs=options.epochs, default_root_dir=options.output, devices=1), model, data
+    return (
+        L.Trainer(callbacks=[select], max_epochs=options.epochs, default_root_dir=options.output, devices=1),
+        model,
+        data,
+    )
 
 
 if __name__ == "__main__":

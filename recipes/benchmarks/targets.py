@@ -1,5 +1,6 @@
 """Several labels on GoEmotions, the time that embedding text takes, and a table's raw columns."""
 
+import logging
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -80,7 +81,9 @@ def run_speed(root: Path, rounds: int, model: str = MINILM) -> None:
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
-        gap = (encode(encoder, texts[:256], torch.device("cpu")) - torch.tensor(encoder.model.encode(texts[:256]))).abs()
+        gap = (
+            encode(encoder, texts[:256], torch.device("cpu")) - torch.tensor(encoder.model.encode(texts[:256]))
+        ).abs()
         times = [(_cpu_seconds(fit), _cpu_seconds(lambda: encoder.model.encode(texts))) for _ in range(rounds)]
     finally:
         torch.set_num_threads(threads)
@@ -93,16 +96,23 @@ def run_speed(root: Path, rounds: int, model: str = MINILM) -> None:
 
 def run_wine(repeats: int = 10) -> None:
     """Five-fold cross-validation. The standardised columns use the mean and deviation of each training fold."""
+    # Each of the small cores would say that it is small.
+    logging.getLogger("torch_unlearn").setLevel(logging.ERROR)
     table, labels = load_wine(return_X_y=True, as_frame=True)
     labels, found = torch.tensor(labels.to_numpy()), {}
     for train, test in RepeatedStratifiedKFold(n_splits=5, n_repeats=repeats, random_state=0).split(table, labels):
         scaled = ((table - table.iloc[train].mean()) / table.iloc[train].std()).to_numpy()
-        forms = {"raw, as a DataFrame": table.iloc, "standardised, as an array": scaled, "raw, as an array": table.values}
+        forms = {
+            "raw, as a DataFrame": table.iloc,
+            "standardised, as an array": scaled,
+            "raw, as an array": table.values,
+        }
         for name, rows in forms.items():
             fits = [CoreSetClassifier(sampler).fit(rows[train], labels[train]) for sampler in (None, GeneralBBQ(0.3))]
             found.setdefault(name, []).append([percent(fit(rows[test]).argmax(1), labels[test]) for fit in fits])
         rival = LogisticRegression().fit(scaled[train], labels[train]).predict(scaled[test])
         found.setdefault("standardised, logistic regression on all rows", []).append([percent(rival, labels[test])])
+    logging.getLogger("torch_unlearn").setLevel(logging.NOTSET)
     header("columns", "default core (all rows)", "30% core")
     for name, folds in found.items():
         row(name, *[*torch.tensor(folds).mean(0).tolist(), ""][:2])

@@ -41,7 +41,9 @@ class Learner(L.LightningModule):
 
 def build(model, rows, sampler, root="run", select=None, **data_options):
     callback = SelectiveSampling(sampler, **select or {})
-    trainer = L.Trainer(callbacks=[callback], max_epochs=1, default_root_dir=root, enable_checkpointing=False, **h.QUIET)
+    trainer = L.Trainer(
+        callbacks=[callback], max_epochs=1, default_root_dir=root, enable_checkpointing=False, **h.QUIET
+    )
     return trainer, model, UnlearningDataModule(rows, ledger=f"{root}/unlearning.sqlite", **data_options)
 
 

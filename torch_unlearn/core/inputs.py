@@ -105,7 +105,7 @@ def check_labels(labels: Any, ids: list[Id], num_classes: int | None, task: str 
         allowed = f"0 to {num_classes - 1}" if num_classes else "from 0 up"
         raise UnlearningError(
             f"Label {values[bad[0]]} of id {ids[bad[0]]!r} is out of range: classes are numbered {allowed}. "
-            "Renumber the labels, or raise num_classes."
+            f"Renumber the labels, or raise num_classes. {OTHER_TARGETS}"
         )
     limits.check_classes(int(min(values.max(initial=0).item(), 2**62)) + 1)
     return torch.from_numpy(np.where(is_unlabelled, UNLABELLED, values.astype(np.int64)))
