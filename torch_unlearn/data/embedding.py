@@ -28,7 +28,7 @@ from torch_unlearn.store.tensors import tensor_bytes
 # A CPU gains little from larger batches, and on a small set most of their seats would be empty.
 _CPU_SEATS = 16
 # A TextEncoder makes its own batches, and the more texts it gets at once, the fewer of their seats are empty.
-_FIRST_TEXTS, _TEXTS_AT_ONCE = 32, 8192
+_FIRST_TEXTS, _TEXTS_AT_ONCE = 32, 16_384
 _REMEDY = "Bring the inputs to one shape in the dataset, or in a `prepare` method of the encoder."
 
 Table = NDArray[np.int64]
