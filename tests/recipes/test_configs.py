@@ -40,7 +40,11 @@ def untrained(load, *arguments):
         return load(*arguments[:-1], False)
 
 
-@pytest.mark.parametrize("config", sorted({path.name for path in (h.REPO / "configs").iterdir()} - {"writers.yaml"}))
+# A config that reads a recipe is tested with that recipe.
+@pytest.mark.parametrize(
+    "config",
+    sorted(path.name for path in (h.REPO / "configs").iterdir() if "class_path: recipes." not in path.read_text()),
+)
 def test_a_config_fits_forgets_reselects_and_verifies(config, capsys):
     def run(*arguments):
         capsys.readouterr()

@@ -69,6 +69,12 @@ def test_a_probe_on_a_table_forgets_from_its_checkpoint():
     assert person not in kit.fit(LinearProbe(), train[::-1], Uniform(1.0), subjects="owner")[2].queried_subjects
 
 
+def test_a_probe_knows_its_columns_after_a_reselection():
+    _, model, data = kit.fit(LinearProbe(), WINE[:150], Uniform(1.0))
+    data.reselect(WINE[WINE.columns[::-1]])
+    assert (model(WINE).argmax(1).numpy() == WINE["target"]).mean() > 0.98
+
+
 def test_a_network_gets_the_chosen_columns_and_a_float_target():
     model = kit.Learner(nn.Linear(2, 1), lambda layer, batch: nn.functional.mse_loss(layer(batch[0])[:, 0], batch[1]))
     data = kit.fit(model, WINE, Uniform(20), input_key=["hue", "ash"], label_key="alcohol")[2]

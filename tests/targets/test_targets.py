@@ -85,6 +85,19 @@ def test_flags_and_lists_of_numbers_or_names_give_one_probe():
     assert model.classes == ["a", "b", "c"]
 
 
+@pytest.mark.parametrize(
+    ("labels", "cause"),
+    [
+        ([[0], [1], [0, 1]], "two flags or list both"),
+        ([[0, 2, 0]], "distinct classes"),
+        ([[1, 0, 1], [1, 0, 1, 0]], "flags for"),
+    ],
+)
+def test_lists_that_could_be_misread_are_refused(labels, cause):
+    with pytest.raises(UnlearningError, match=cause):
+        kit.fit(LinearProbe(task="multilabel"), list(zip(X, labels * 4, strict=False)), Uniform(1.0))
+
+
 def test_a_multilabel_checkpoint_forgets_exports_and_is_audited():
     x, flags = tagged()
 

@@ -30,6 +30,8 @@ def check_columns(frame: Any, names: Sequence[Any]) -> None:
         raise UnlearningError(
             f"The table has no column {some(missing)}. It has {some(list(frame.columns), 10)}: check the names."
         )
+    if odd := [name for name in names if not isinstance(name, str | int)]:
+        raise UnlearningError(f"A checkpoint cannot keep the column names {some(odd)}. Rename them to strings.")
     if not frame.columns.is_unique:
         repeated = list(frame.columns[frame.columns.duplicated()])
         raise UnlearningError(f"The table has several columns named {some(repeated)}. Give each its own name.")

@@ -54,6 +54,12 @@ def number_labels(
             f"{some(classes[num_classes:])} out of range. Raise num_classes, or mend the labels."
         )
     width = (num_classes or len(classes or ()) or _width(labels, entries)) if task == MULTILABEL else None
+    if (
+        width == 2
+        and not names
+        and {isinstance(label, Several) and label.width == 2 for label in labels} == {True, False}
+    ):
+        raise UnlearningError("With two classes, [0, 1] may be two flags or list both. Give every example two flags.")
     numbering = Numbering(classes, width)
     numbered = np.array([numbering.of(label, id_) for label, id_ in zip(labels, ids, strict=True)])
     if width is None and not (are_classes or names):
@@ -124,10 +130,10 @@ class Numbering:
                 )
             entries = (0, 1)
         numbers = [self(entry) if isinstance(entry, str) else entry for entry in entries]
-        if not all(0 <= number < width for number in numbers):
+        if not all(0 <= number < width for number in numbers) or len(set(entries)) < len(entries):
             raise UnlearningError(
                 f"The label of {id_!r} lists {some(numbers)}, but classes are numbered 0 to {width - 1}. Give a flag "
-                "of 0 or 1 for each class, or a list of classes."
+                "of 0 or 1 for each class, or a list of distinct classes."
             )
         flags = np.zeros(width, np.uint8)
         flags[numbers] = 1

@@ -31,7 +31,7 @@ class Frame(Dataset[tuple[Any, Any]]):
                 f"The table has the columns {some(self.column_names, 10)}, and which is the label is unclear. "
                 "Set `label_key`."
             )
-        targets = label_key if isinstance(label_key, list) else [label_key]
+        targets: list[Any] = label_key if isinstance(label_key, list) else [label_key]
         if input_key is None:
             left = [name for name in self.column_names if name not in (*targets, *reserved)]
             input_key = next((name for name in INPUT_KEYS if name in left and not is_numeric(frame[name])), left)

@@ -48,7 +48,7 @@ class TextEncoder(nn.Module):
                 "Pass one, or its name. Any other module serves as an encoder as it is."
             )
         self.has_pooling = _is_a(self.model, "sentence_transformers", "SentenceTransformer")
-        self.tokenizer = self.model.tokenizer if self.has_pooling else tokenizer or _load_tokenizer(self.model)
+        self.tokenizer: Any = self.model.tokenizer if self.has_pooling else tokenizer or _load_tokenizer(self.model)
 
     @staticmethod
     def prepare(inputs: Any) -> Alone:

@@ -72,8 +72,6 @@ class LinearProbe(CheckedModule):
             | {f"{stage}_map": MeanAveragePrecision() for stage in ("val", "test")}
         )
         self.record: RunRecord | None = None
-        # For a table, the names of the columns that it was fitted on.
-        self.columns: list[Any] | None = None
 
     @property
     def task(self) -> str:
@@ -82,7 +80,8 @@ class LinearProbe(CheckedModule):
     @property
     def label_width(self) -> int | None:
         """The number of flags in a label, or None where that is one class."""
-        return len(self.head.state_dict()["bias"]) if self.task == MULTILABEL else None
+        state = self.head.state_dict() if self.task == MULTILABEL else {}
+        return len(state["sums" if "sums" in state else "bias"]) if state else None
 
     @property
     def classes(self) -> list[str | None] | None:
@@ -109,7 +108,7 @@ class LinearProbe(CheckedModule):
 
     def _features(self, inputs: Any) -> Tensor:
         if is_frame(inputs):
-            inputs = torch.from_numpy(Columns(inputs, self.columns)[:])
+            inputs = torch.from_numpy(Columns(inputs, self.head.settings.get("columns"))[:])
         rows = [inputs] if isinstance(inputs, Image | str) else inputs
         if isinstance(rows, list | tuple) and rows and isinstance(rows[0], Image | str):
             inputs = stack([self.preparation(row) for row in rows], range(len(rows)), "Pass inputs of one shape.")
@@ -123,8 +122,6 @@ class LinearProbe(CheckedModule):
                 "A LinearProbe is fitted with an UnlearningDataModule and the SelectiveSampling callback."
             )
         trainer: Any = self.trainer
-        frame = trainer.datamodule.source.rows.frame
-        self.columns = None if frame is None else frame.columns
         trainer.fit_loop.max_epochs = 1
         trainer.log_every_n_steps = trainer.check_val_every_n_epoch = 1
         trainer.limit_train_batches = trainer.val_check_interval = 1.0
@@ -167,8 +164,6 @@ class LinearProbe(CheckedModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["encoder"] = describe_encoder(self.encoder)
-        if self.columns is not None:
-            checkpoint["columns"] = self.columns
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         own = describe_encoder(self.encoder)
@@ -177,7 +172,6 @@ class LinearProbe(CheckedModule):
                 f"The checkpoint's head was fitted on {needed}, and this probe has {own}, whose features it would "
                 "misread. Pass that encoder as encoder=..."
             )
-        self.columns = checkpoint.get("columns")
         self.record = RunRecord.of(checkpoint, "The checkpoint") if KEY in checkpoint else None
 
     @classmethod

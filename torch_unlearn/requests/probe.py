@@ -53,7 +53,8 @@ class ProbeLearner:
         head, home, manifest = self.head, self.head.device, record.manifest
         if rows is not None:
             labels = torch.tensor(manifest.labels, device=home)
-            head.fit_core(rows.rows.to(home), labels, manifest.ids, manifest.sampler, rows.num_classes)
+            settings = manifest.sampler | ({"columns": manifest.columns} if manifest.columns else {})
+            head.fit_core(rows.rows.to(home), labels, manifest.ids, settings, rows.num_classes)
         elif erased := head.core.slots.keys() - keys(manifest.ids):
             head.remove(list(erased))
         if {home.type, self.device.type} != {"cpu"}:

@@ -72,6 +72,7 @@ class Manifest(Examples):
         classes: Class names by number, where labels are names.
         sampler: The sampler's frozen settings.
         numbered: Whether the dataset's labels are numbers, although the classes have names.
+        columns: For a table, the names of the columns that make an input.
     """
 
     labels: NDArray[Any]
@@ -79,6 +80,7 @@ class Manifest(Examples):
     classes: list[str | None] | None
     sampler: dict[str, Any]
     numbered: bool = False
+    columns: list[Any] | None = None
 
     def __post_init__(self) -> None:
         if self.classes is not None:
@@ -95,16 +97,14 @@ class Manifest(Examples):
         return [None if number < 0 else names[number] if names else number for number in self.labels.tolist()]
 
     def state(self) -> Arrays:
-        return (
-            super().state()
-            | ({"numbered": _pack(True)} if self.numbered else {})
-            | {
-                "labels": self.labels.copy(),
-                "fingerprints": self.fingerprints.copy(),
-                "classes": _pack(self.classes),
-                "sampler": _pack(self.sampler),
-            }
-        )
+        optional = {"numbered": self.numbered, "columns": self.columns}
+        return super().state() | {
+            "labels": self.labels.copy(),
+            "fingerprints": self.fingerprints.copy(),
+            "classes": _pack(self.classes),
+            "sampler": _pack(self.sampler),
+            **{name: _pack(value) for name, value in optional.items() if value},
+        }
 
     @classmethod
     def from_state(cls, state: Arrays) -> "Manifest":
@@ -117,7 +117,7 @@ class Manifest(Examples):
             fingerprints=state["fingerprints"],
             classes=_unpack(state["classes"]),
             sampler=_unpack(state["sampler"]),
-            numbered="numbered" in state,
+            **{name: _unpack(state[name]) for name in ("numbered", "columns") if name in state},
         )
 
 

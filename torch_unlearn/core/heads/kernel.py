@@ -56,8 +56,10 @@ class KernelRidge:
         targets = as_flags(labels, num_classes).to(precision)
         if labels.ndim == 1:
             targets *= (num_classes * targets.mean(0)).rsqrt()
-        half = torch.linalg.solve_triangular(factor, targets, upper=False)
-        return _KernelFit(kernel, factor, torch.linalg.solve_triangular(matrix, half, upper=True))
+        # Far from every row the scores fall back to this. For several labels that must be each one's share.
+        offset = None if labels.ndim == 1 else targets.mean(0)
+        half = torch.linalg.solve_triangular(factor, targets if offset is None else targets - offset, upper=False)
+        return _KernelFit(kernel, factor, torch.linalg.solve_triangular(matrix, half, upper=True), offset)
 
 
 class _Kernel:
@@ -84,9 +86,11 @@ class _KernelFit:
     kernel: _Kernel
     factor: Tensor
     coefficients: Tensor
+    offset: Tensor | None
 
     def scores(self, features: Tensor) -> Tensor:
-        return (self.kernel(features) @ self.coefficients).double()
+        scores = (self.kernel(features) @ self.coefficients).double()
+        return scores if self.offset is None else scores + self.offset
 
     def widths(self, features: Tensor) -> Tensor:
         explained = torch.linalg.solve_triangular(self.factor, self.kernel(features).T, upper=False).square_().sum(0)
