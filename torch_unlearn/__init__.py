@@ -26,8 +26,8 @@ if TYPE_CHECKING:
     from torch_unlearn.core.samplers import Uniform as Uniform
     from torch_unlearn.core.samplers.check import check_sampler as check_sampler
     from torch_unlearn.data.images import ImageFolder as ImageFolder
+    from torch_unlearn.data.images import vision_dataset as vision_dataset
     from torch_unlearn.data.pretrained import PretrainedEncoder as PretrainedEncoder
-    from torch_unlearn.data.vision import vision_dataset as vision_dataset
     from torch_unlearn.errors import PendingError as PendingError
     from torch_unlearn.errors import UnlearningError as UnlearningError
     from torch_unlearn.lightning.callback import SelectiveSampling as SelectiveSampling
@@ -49,9 +49,8 @@ _MODULES = {
     "core.pool": ["Pool"],
     "core.receipt": ["Receipt"],
     "core.samplers": ["BBQ", "Budgeted", "GeneralBBQ", "Sampler", "Uniform"],
-    "data.images": ["ImageFolder"],
+    "data.images": ["ImageFolder", "vision_dataset"],
     "data.pretrained": ["PretrainedEncoder"],
-    "data.vision": ["vision_dataset"],
     "errors": ["PendingError", "UnlearningError"],
     "lightning.callback": ["SelectiveSampling"],
     "lightning.datamodule": ["UnlearningDataModule"],

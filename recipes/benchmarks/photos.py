@@ -49,6 +49,8 @@ def make_photos(cifar: Path, folder: Path, count: int, is_large: bool) -> Path:
 
     def write(path: Path) -> None:
         target = folder / path.parent.name / path.name
+        if target.exists():
+            return
         target.parent.mkdir(parents=True, exist_ok=True)
         if is_large:
             smooth = Image.open(path).resize(PHOTO, Image.Resampling.BICUBIC)
@@ -81,19 +83,19 @@ def fit_plainly(network: nn.Module, transform: Any, workers: int, folder: Path) 
 
 
 def fit_probe(encoder: nn.Module, folder: Path) -> Tester:
-    run = Path(tempfile.mkdtemp(dir=folder.parent))
-    model, trainer = LinearProbe(encoder), quiet_trainer(run, callbacks=[SelectiveSampling()])
-    trainer.fit(model, UnlearningDataModule(ImageFolder(folder), ledger=run / "unlearning.sqlite"))
+    run = tempfile.TemporaryDirectory()
+    model, trainer = LinearProbe(encoder), quiet_trainer(run.name, callbacks=[SelectiveSampling()])
+    trainer.fit(model, UnlearningDataModule(ImageFolder(folder), ledger=Path(run.name, "unlearning.sqlite")))
 
     def test(test_folder: Path) -> float:
         data = UnlearningDataModule(ImageFolder(folder), None, ImageFolder(test_folder))
-        return 100 * quiet_trainer(run).test(model, data, verbose=False)[0]["test_acc"]
+        return 100 * quiet_trainer(run.name).test(model, data, verbose=False)[0]["test_acc"]
 
     return test
 
 
 def methods(encoder: str, workers: list[int]) -> dict[str, Callable[[Path], Tester]]:
-    """The library, and the plain loop with each number of workers."""
+    """The plain loop with each number of workers, and the library."""
     if encoder == "built-in":
         ours = network = BuiltinEncoder()
         transform = transforms.Compose([transforms.Resize((32, 32)), transforms.ToTensor()])
@@ -101,17 +103,18 @@ def methods(encoder: str, workers: list[int]) -> dict[str, Callable[[Path], Test
         ours, network = PretrainedEncoder(f"timm/{NETWORK}"), timm.create_model(NETWORK, True, num_classes=0).eval()
         transform = timm.data.create_transform(**timm.data.resolve_model_data_config(network))
     plain = {f"plain, {count} workers": partial(fit_plainly, network, transform, count) for count in workers}
-    return {"library": partial(fit_probe, ours)} | plain
+    return plain | {"library": partial(fit_probe, ours)}
 
 
-def run(options: argparse.Namespace, scratch: Path) -> None:
+def run(options: argparse.Namespace) -> None:
+    kind = "small" if options.small else "photos"
     train, test = (
-        make_photos(options.cifar / split, scratch / split, count, not options.small)
+        make_photos(options.cifar / split, options.cache / f"{kind}-{split}-{count}", count, not options.small)
         for split, count in (("train", options.count), ("test", options.test))
     )
     fits = methods(options.encoder, options.workers)
     # The first fit of a process also pays for imports and for choosing kernels.
-    warm_up = make_photos(options.cifar / "train", scratch / "warm-up", 20, is_large=False)
+    warm_up = make_photos(options.cifar / "train", options.cache / "small-train-20", 20, is_large=False)
     for fit in fits.values():
         fit(warm_up)
     times: dict[str, list[float]] = {name: [] for name in fits}
@@ -119,18 +122,22 @@ def run(options: argparse.Namespace, scratch: Path) -> None:
     for _ in range(options.rounds):
         for name, fit in fits.items():
             start = time.perf_counter()
-            testers[name] = fit(train)
+            tester = fit(train)
             times[name].append(time.perf_counter() - start)
+            testers[name] = tester
+            print(f"{name}: {duration(times[name][-1])}", flush=True)
 
     size = statistics.mean(path.stat().st_size for path in train.glob("*/*"))
     print(f"{options.count:,} files of {size / 1000:,.0f} kB, {options.encoder}, {torch.get_num_threads()} threads")
-    header("method", "median", "rounds", "times the library's")
+    header("method", "median", "times the library's")
     medians = {name: statistics.median(values) for name, values in times.items()}
     for name, median in medians.items():
-        row(name, duration(median), ", ".join(map(duration, times[name])), median / medians["library"])
-    header("method", f"accuracy on {options.test:,}")
-    for name in ("library", min(medians.keys() - {"library"}, key=medians.__getitem__)) if options.test else ():
-        row(name, testers[name](test))
+        row(name, duration(median), median / medians["library"])
+    if options.test:
+        header("method", f"accuracy on {options.test:,}")
+        # The number of workers changes no feature, so one plain loop stands for all.
+        for name in list(fits)[-2:]:
+            row(name, testers[name](test))
 
 
 if __name__ == "__main__":
@@ -140,8 +147,8 @@ if __name__ == "__main__":
     parser.add_argument("--test", type=int, default=500, help="how many to test on")
     parser.add_argument("--small", action="store_true", help="keep the images at 32 pixels")
     parser.add_argument("--encoder", choices=["ResNet-18", "built-in"], default="ResNet-18")
-    parser.add_argument("--workers", type=int, nargs="+", default=[0, 1, 2], help="the plain loop's, each in turn")
+    parser.add_argument("--workers", type=int, nargs="*", default=[0, 1, 2], help="the plain loop's, each in turn")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--cache", type=Path, default=Path("datasets/photos"), help="where the photos are kept")
     quiet_lightning()
-    with tempfile.TemporaryDirectory() as folder:
-        run(parser.parse_args(), Path(folder))
+    run(parser.parse_args())

@@ -34,7 +34,7 @@ def bytes_content(content: bytes) -> bytes:
 
 def file_fingerprint(content: bytes, loader: PhotoLoader, label: Label) -> bytes:
     """The fingerprint of a file that the library opens itself. Its bytes and the loader settle every pixel."""
-    return digests((content, loader.size, loader.as_torchvision), label)[1]
+    return bytes_content(content + encode(repr((loader.size, loader.as_torchvision, label))))
 
 
 def file_content(path: Any) -> bytes | None:

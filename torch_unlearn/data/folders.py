@@ -64,6 +64,17 @@ def _prefixes(roots: list[Path]) -> list[str]:
     return ["".join(f"{part}/" for part in root.parts[::-1][:depth][::-1]) for root in roots]
 
 
+def _relative(path: Any, root: Any) -> str:
+    """A path below a root, with forward slashes."""
+    below = str(path).removeprefix(f"{root}{os.sep}")
+    # relpath takes longer than decoding a small image.
+    return (
+        (os.path.relpath(path, root) if below == str(path) else os.path.normpath(below))
+        .replace(os.sep, "/")
+        .lstrip("/")
+    )
+
+
 class Folders:
     """A dataset that consists of image folders, whole, in part or joined.
 
@@ -118,7 +129,7 @@ class Folders:
         """Paths below the roots, unless a folder is joined with itself, so that a path is no id."""
         prefixes = _prefixes(self.roots)
         ids: list[Id] = [
-            prefixes[leaf] + os.path.relpath(self.path(index), self.folders[leaf].root).replace(os.sep, "/")
+            prefixes[leaf] + _relative(self.path(index), self.folders[leaf].root)
             for index, leaf in enumerate(self._places[:, 0].tolist())
         ]
         return None if len(self.folders) > 1 and len(set(ids)) < len(ids) else ids

@@ -37,7 +37,7 @@ def upright_rgb(image: Image.Image) -> Image.Image:
         image = Image.fromarray(_eight_bits(np.asarray(image)))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+    return image if image.mode == "RGB" else image.convert("RGB")
 
 
 def _eight_bits(values: np.ndarray) -> np.ndarray:
@@ -83,7 +83,7 @@ class PhotoLoader:
             with Image.open(io.BytesIO(content)) as file:
                 if side is not None and file.format in ("JPEG", "MPO"):
                     file.draft(None, (self.size or side,) * 2)
-                image = file.convert("RGB") if self.as_torchvision else upright_rgb(file)
+                image = (file if self.as_torchvision else upright_rgb(file)).convert("RGB")
         except (OSError, ValueError, SyntaxError, EOFError, RuntimeError, Image.DecompressionBombError) as error:
             cause = "" if isinstance(error, Image.UnidentifiedImageError) else f" ({error})"
             raise UnlearningError(f"{path} is not a readable image{cause}. Replace or remove it.") from error

@@ -21,7 +21,7 @@ class Preparation:
 
     Attributes:
         finish: Applied last, when images, arrays and numbers have become tensors.
-        resize: Applied to a PIL image first.
+        resize: For PIL images, it takes the place of `finish`.
         side: The least width and height at which a photo must be decoded. None is its full size.
     """
 
@@ -40,6 +40,9 @@ class Preparation:
         return image if self.resize is None else self.resize(image)
 
     def finished(self, inputs: Any) -> Any:
+        """An input as a tensor, unless it is of the encoder's own kind. A PIL image must be `resized` already."""
+        if isinstance(inputs, Image) and self.resize is not None:
+            return image_tensor(inputs)
         is_bytes = isinstance(inputs, np.ndarray) and inputs.dtype == np.uint8 and inputs.ndim in (2, 3)
         if isinstance(inputs, Image) or is_bytes:
             inputs = image_tensor(inputs)

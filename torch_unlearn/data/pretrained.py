@@ -136,9 +136,8 @@ def _from_torchvision(name: str, size: int | None, pretrained: bool) -> tuple[nn
             state = weights.get_state_dict(check_hash=True)
             network.load_state_dict(interpolate_embeddings(network.image_size, network.patch_size, state))
     else:
-        network = torchvision.models.get_model(
-            name, weights=weights if pretrained else None, **_AS_TRAINED.get(name, {})
-        )
+        options = {"weights": weights} if pretrained else _AS_TRAINED.get(name, {})
+        network = torchvision.models.get_model(name, **options)
     _remove_classifiers(network)
     crop, scale = (own.crop_size[0],) * 2, (own.resize_size[0],) * 2
     return network, Preprocessing(crop, scale, "center", own.interpolation, own.mean, own.std)
