@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from torch_unlearn.core.ids import keys
 from torch_unlearn.errors import UnlearningError
 from torch_unlearn.requests.datasets import DatasetIds, Identities, Split
 from torch_unlearn.requests.recognition import Sighting
@@ -39,6 +40,11 @@ def refuse_other_length(ledger: Ledger, record: RunRecord, dataset: DatasetIds |
     """Refuse a dataset whose positions cannot be the run's. Return the run's number of positions, if it is known."""
     layout = read_layout(ledger, Scope.of(record)) if record.positional else None
     size = None if layout is None else len(layout)
+    if dataset is not None and record.positional and all(isinstance(id_, str) for id_ in keys(dataset.ids)):
+        raise UnlearningError(
+            f"The run knows its examples by index, and this dataset by names such as {dataset.ids[0]!r}, so a request "
+            f"would miss them. Pass the DataModule ids=range({len(dataset.ids)})."
+        )
     if dataset is not None and dataset.positional:
         if not record.positional:
             raise UnlearningError("The run has ids of its own and this dataset has none. Pass it the same `ids`.")
