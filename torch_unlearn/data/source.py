@@ -1,7 +1,9 @@
 """A training, validation or test set, with a stable identity for each example."""
 
+import itertools
 import os
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -46,11 +48,17 @@ def _column(dataset: Any, values: Any, what: str) -> Any:
     return list(dataset[values])
 
 
+def _by_subject(subjects: list[Id]) -> list[Id]:
+    """Each example's subject and its position among theirs, which stays the same when other people are deleted."""
+    positions: dict[Id, Iterator[int]] = defaultdict(itertools.count)
+    return [f"{subject}/{next(positions[subject])}" for subject in keys(subjects)]
+
+
 class Source:
     """A dataset with its ids and subjects.
 
     Args:
-        split: "val" or "test" for a held-out set, whose default ids then start with that word.
+        split: "val" or "test" for a held-out set. Its default ids are like "val/3" or, with subjects, "val/ann/0".
         train: The training set, for a held-out one.
     """
 
@@ -77,7 +85,8 @@ class Source:
         if subjects is not None:
             subjects = check_subjects(_column(dataset, subjects, f"{split}_subjects".lstrip("_")), own_ids, ids)
         if train is not None and ids is None and not self._shares_root(train):
-            own_ids = [f"{split}/{id_}" for id_ in own_ids]
+            places = _by_subject(subjects) if given is None and subjects is not None else own_ids
+            own_ids = [f"{split}/{place}" for place in places]
         self.dataset_ids = DatasetIds(own_ids, subjects, positional=given is None and train is None)
         if train is not None and ids is not None:
             self._refuse_shared_ids(train, split)

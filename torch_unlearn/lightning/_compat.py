@@ -1,6 +1,10 @@
 """Every use of a private attribute of Lightning or torch. One that has been renamed is refused, never passed over."""
 
+import traceback
+from collections.abc import Iterator
+from itertools import islice
 from operator import attrgetter
+from types import SimpleNamespace
 from typing import Any
 
 import lightning
@@ -73,9 +77,29 @@ def validate_by_steps(trainer: Trainer) -> None:
     _set(trainer, "_val_check_time_interval", None)
 
 
-def restart_batches(trainer: Trainer) -> None:
-    """Draw the epoch's batches anew. After a resume, Lightning drew them before it knew the epoch."""
-    iter(_get(trainer, "fit_loop._data_fetcher"))
+def validation_metrics(trainer: Trainer) -> set[str]:
+    """The names that the validation of a fit has logged."""
+    results = _get(trainer, "fit_loop.epoch_loop.val_loop._results")
+    return {_get(metric, "meta.name") for metric in results.values()}
+
+
+def resume_path(trainer: Trainer) -> Any:
+    """The checkpoint that a starting fit is going to load. During `setup`, only Lightning's call stack has it."""
+    run = _get(Trainer, "_run.__code__")
+    calls = (frame.f_locals for frame, _ in traceback.walk_stack(None) if frame.f_code is run)
+    arguments = next((call for call in calls if call["self"] is trainer), {})
+    return _get(SimpleNamespace(**arguments), "ckpt_path")
+
+
+def continue_batches(trainer: Trainer) -> None:
+    """Have a resumed fit go on with the next batch of its epoch. Lightning would go on with the first of epoch 0."""
+    fetcher = _get(trainer, "fit_loop._data_fetcher")
+
+    def remaining() -> Iterator[Any]:
+        # This runs when the first batch is due. Only then has Lightning set the epoch and counted what is done.
+        yield from islice(_get(fetcher, "combined_loader"), _get(fetcher, "fetched"), None)
+
+    _set(fetcher, "iterator", remaining())
 
 
 def attach_data(trainer: Trainer, model: LightningModule, data: LightningDataModule) -> None:

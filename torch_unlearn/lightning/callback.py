@@ -47,9 +47,13 @@ class SelectiveSampling(Sampling):
         if run := _run(trainer):
             run.on_fit_start()
 
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if run := _run(trainer):
+            run.on_train_start()
+
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if run := _run(trainer):
-            run.on_epoch_start()
+            run.check_epoch()
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         if run := _run(trainer):

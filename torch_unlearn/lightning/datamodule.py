@@ -49,6 +49,11 @@ class UnlearningDataModule(Datasets):
     latest_run: Run | None = None
     _earlier_run: Run | None = None
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has the datasets and the ledger. It answers for no model until it is fitted."""
+        ledger = self.ledger if self.index is None else self.index.ledger.path
+        return vars(self) | dict.fromkeys(("trainer", "index", "latest_run", "_earlier_run")) | {"ledger": ledger}
+
     @property
     def run(self) -> Run:
         if self.latest_run is None:

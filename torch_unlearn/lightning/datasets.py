@@ -19,10 +19,12 @@ from torch_unlearn.data.encoders import Encoder
 from torch_unlearn.data.source import Source, default_name
 from torch_unlearn.errors import UnlearningError
 from torch_unlearn.lightning.saving import output_folders
+from torch_unlearn.requests.screening import Screening
 from torch_unlearn.store import files
 from torch_unlearn.store.finding import ledger_for_run
 from torch_unlearn.store.index import FileIndex
 from torch_unlearn.store.record import RunRecord
+from torch_unlearn.store.scopes import Scope
 
 _WORKER_OPTIONS = ("worker_init_fn", "multiprocessing_context", "prefetch_factor", "timeout")
 _LOADER_OPTIONS = (*_WORKER_OPTIONS, "pin_memory", "persistent_workers")
@@ -121,6 +123,17 @@ class Datasets(LightningDataModule):
             root = files.locate(trainer.default_root_dir).resolve()
             self.index = FileIndex(ledger_for_run(root, output_folders(trainer), self.ledger))
         return self.index
+
+    def survivors(self, source: Source, record: RunRecord, writes: bool) -> Sequence[int]:
+        """The indices of a held-out set that are not erased. If it `writes`, the ledger learns the others' content."""
+        if self.index is None:
+            return range(len(source.dataset_ids.ids))
+        screening = Screening(self.index, source, record.dataset, self.is_named, Scope.of(record))
+        keep = screening.survivors(may_read_erased=writes)
+        if writes and not keep.all():
+            with self.index.ledger.lock():
+                screening.save()
+        return keep.nonzero()[0].tolist()
 
     def worker_options(self) -> dict[str, Any]:
         options = {name: value for name, value in self.loader_options.items() if name in _WORKER_OPTIONS}

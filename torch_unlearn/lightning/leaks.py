@@ -1,5 +1,6 @@
 """Finding what a model knows of the whole training set before it has trained: rows, names and class counts."""
 
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from itertools import islice
@@ -21,7 +22,7 @@ _ENTRIES = 32
 # A list with an entry for each example is no coincidence from this size on.
 _FEWEST_EXAMPLES = 20
 _TOLERANCE = 1e-4
-_WEIGHT_WORDS = ("weight", "alpha", "prior", "count", "freq")
+_WEIGHT_NAME = re.compile("weight(?!_?decay)|alpha|prior|count|freq", re.IGNORECASE)
 
 
 def constants(model: LightningModule, data: Datasets) -> dict[str, Any]:
@@ -47,19 +48,7 @@ def _is_numbers(value: Any) -> bool:
 def of_rows(constants: Mapping[str, Any], dataset: DatasetIds, contents: NDArray[np.uint8]) -> list[str]:
     """The problem of hyperparameters or buffers that hold examples or their names, and so would outlast an erasure."""
     known = np.ascontiguousarray(contents).view("<u8")[:, 0]
-    count, holders = len(dataset.ids), []
-    for name, value in constants.items():
-        if name.startswith("attribute"):
-            continue
-        parts = list(_parts(value))
-        texts = {part for part in parts if isinstance(part, str)}
-        names = [text for text in texts if not text.isdigit() and (text in dataset.indices or text in dataset.owned)]
-        found = np.frombuffer(b"".join(map(_content, parts)), "<u8")[::2]
-        # One word can be a setting and an example both.
-        is_row = np.isin(found, known).sum() > isinstance(value, str) or len(names) > 1
-        is_per_example = name.startswith("hyper") and count >= _FEWEST_EXAMPLES and _length(value) == count
-        if is_row or (is_per_example and not np.isscalar(value)):
-            holders.append(name)
+    holders = [name for name, value in constants.items() if _holds_examples(name, value, dataset, known)]
     if not holders:
         return []
     return [
@@ -67,6 +56,21 @@ def of_rows(constants: Mapping[str, Any], dataset: DatasetIds, contents: NDArray
         "after an erasure. Leave it out, as save_hyperparameters(ignore=...) does, and read trainer.datamodule in "
         "`setup`, where it describes the core."
     ]
+
+
+def _holds_examples(name: str, value: Any, dataset: DatasetIds, contents: NDArray[np.uint64]) -> bool:
+    if name.startswith("attribute"):
+        # A checkpoint does not keep it.
+        return False
+    is_per_example = not np.isscalar(value) and _length(value) == len(dataset.ids) >= _FEWEST_EXAMPLES
+    if is_per_example and name.startswith("hyperparameter"):
+        return True
+    parts = list(_parts(value))
+    texts = {part for part in parts if isinstance(part, str) and not part.isdigit()}
+    names = [text for text in texts if text in dataset.indices or text in dataset.owned]
+    inputs = np.isin(np.frombuffer(b"".join(map(_content, parts)), "<u8")[::2], contents).sum()
+    # One word can be a setting and an example both.
+    return len(names) > 1 or inputs > (1 if isinstance(value, str) else 0)
 
 
 def _length(value: Any) -> int:
@@ -106,22 +110,31 @@ def of_class_weights(constants: Mapping[str, Any], counts: NDArray[np.int64]) ->
 
 
 def _mirrors(name: str, value: Any, counts: NDArray[np.int64]) -> bool:
-    if not _is_numbers(value) or len(set(counts[counts > 0].tolist())) < 2:
+    weights, sizes = _per_class(value, len(counts)), counts[counts > 0].astype(float)
+    if weights is None or len(set(sizes)) < 2:
         return False
-    # With two classes, a single ratio is all there is to compare, so the name must agree too.
-    if len(counts) == 2 and not any(word in name.lower() for word in _WEIGHT_WORDS):
+    weights = weights[counts > 0]
+    if np.array_equal(weights, sizes):
+        return True
+    # A single ratio, or whole numbers such as layer widths, can agree by chance. Then the name must agree too.
+    is_weak = len(sizes) == 2 or np.array_equal(weights, weights.round())
+    if is_weak and not _WEIGHT_NAME.search(name):
         return False
-    try:
-        weights = torch.as_tensor(value).detach().cpu().double().reshape(-1).numpy()
-    except (TypeError, ValueError, RuntimeError):
-        return False
-    if len(weights) == 1 and len(counts) == 2:
-        weights = np.array([1.0, weights[0]])
-    if len(weights) != len(counts):
-        return False
-    weights, sizes = weights[counts > 0], counts[counts > 0].astype(float)
     shares = sizes / sizes.sum()
     shapes = [sizes**power for power in (-1, -0.5, 0.5, 1)] + [1 - shares, np.log(shares), 1 / np.log(1.02 + shares)]
     shapes += [1 / (1 - beta**sizes) for beta in (0.99, 0.999, 0.9999)]
     ratios = [weights / shape for shape in shapes if np.ptp(shape) > 100 * _TOLERANCE * np.abs(shape).max()]
     return any(ratio[0] and np.allclose(ratio, ratio[0], rtol=_TOLERANCE, atol=0) for ratio in ratios)
+
+
+def _per_class(value: Any, classes: int) -> NDArray[np.float64] | None:
+    """A value as one number for each class, if it can be that. A lone number weighs the second of two classes."""
+    if not _is_numbers(value):
+        return None
+    try:
+        numbers = torch.as_tensor(value).detach().cpu().double().reshape(-1).numpy()
+    except (TypeError, ValueError, RuntimeError):
+        return None
+    if len(numbers) == 1 and classes == 2:
+        return np.array([1.0, numbers[0]])
+    return numbers if len(numbers) == classes else None

@@ -2,14 +2,12 @@
 
 import contextlib
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
-from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 
-from torch_unlearn.data.batches import Batches
 from torch_unlearn.errors import UnlearningError, some
 from torch_unlearn.lightning.repeatable import tensors_of
 from torch_unlearn.store import checkpoints
@@ -21,6 +19,7 @@ _produced: weakref.WeakKeyDictionary[nn.Module, set[int]] = weakref.WeakKeyDicti
 
 
 def of_training_loader(loader: Any, own: Any) -> list[str]:
+    """The problem of training batches that are not the core's."""
     if (loader[0] if isinstance(loader, list | tuple) and len(loader) == 1 else loader) is own:
         return []
     return [
@@ -29,17 +28,8 @@ def of_training_loader(loader: Any, own: Any) -> list[str]:
     ]
 
 
-def of_validation_loader(loader: Any) -> list[str]:
-    loaders = loader if isinstance(loader, list | tuple) else [loader]
-    if all(isinstance(getattr(part, "dataset", None), Batches) for part in loaders):
-        return []
-    return [
-        "Validation steers this fit, and its batches do not come from the DataModule's own loader, so erased examples "
-        "could not be left out. Pass the examples as `val_dataset`."
-    ]
-
-
-def of_optimizers(trainer: Trainer, model: LightningModule) -> list[str]:
+def of_optimizers(trainer: Trainer, model: LightningModule, can_reset: Callable[[object], bool]) -> list[str]:
+    """The problems of optimizers that a retraining could not start again. `can_reset` knows those that it can."""
     problems, own = [], {id(parameter) for parameter in model.parameters()}
     for optimizer in trainer.optimizers:
         name = type(optimizer).__name__
@@ -48,14 +38,15 @@ def of_optimizers(trainer: Trainer, model: LightningModule) -> list[str]:
                 f"{name} steps tensors that are not the model's parameters, which a retraining could not reset. "
                 "Make them attributes of the model, and make the optimizer in configure_optimizers."
             )
-        if any(state and float(state.get("step", 1)) for state in optimizer.state.values()):
+        has_stepped = any(state and float(state.get("step", 1)) for state in optimizer.state.values())
+        if has_stepped and not can_reset(optimizer):
             problems.append(f"{name} has already taken steps, and remembers their data. Make a new one.")
     return problems
 
 
-def of_weights(index: FileIndex, module: nn.Module | None, role: str) -> list[str]:
+def of_weights(index: FileIndex | None, module: nn.Module | None, role: str) -> list[str]:
     """The problem of a model or an encoder that has weights which a fit produced."""
-    if module is None:
+    if index is None or module is None:
         return []
     tensors, produced = tensors_of(module), _produced.get(module, set())
     _note_format_1(index)
@@ -75,10 +66,8 @@ def _note_format_1(index: FileIndex) -> None:
     for file in index.unnoted():
         with contextlib.suppress(UnlearningError):
             checkpoint, record = checkpoints.open_checkpoint(file.path)
-            produced = all_weight_digests(checkpoint["state_dict"].values()) - all_weight_digests(
-                record.initial.values()
-            )
-            note_trained(index.ledger, produced)
+            initial = all_weight_digests(record.initial.values())
+            note_trained(index.ledger, all_weight_digests(checkpoint["state_dict"].values()) - initial)
         index.mark_noted(file)
 
 
@@ -89,13 +78,10 @@ class WeightLog:
         self.index, self.model = index, model
         self._known = all_weight_digests(tensors_of(model).values())
 
-    def note(self, more: Iterable[Any] = ()) -> None:
-        """Note the model's weights, and those in `more`, such as an average of them."""
-        tensors = list(tensors_of(self.model).values())
-        apply_to_collection(list(more), Tensor, tensors.append)
-        distinct = {
-            (tensor.device, tensor.data_ptr(), tensor.shape): tensor for tensor in tensors if not tensor.is_sparse
-        }
+    def note(self, more: Iterable[Any]) -> None:
+        """Note the model's weights, and any `more`."""
+        tensors = [part for part in (*tensors_of(self.model).values(), *more) if isinstance(part, Tensor)]
+        distinct = {(part.device, part.data_ptr(), part.shape): part for part in tensors if not part.is_sparse}
         if new := all_weight_digests(distinct.values()) - self._known:
             note_trained(self.index.ledger, new)
             self._known |= new

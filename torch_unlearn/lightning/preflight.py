@@ -12,13 +12,11 @@ from lightning.pytorch.callbacks import (
 )
 from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
-from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import nn
-from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from torch_unlearn.data.rows import is_folder, unwrap
 from torch_unlearn.errors import UnlearningError
-from torch_unlearn.lightning import _compat
+from torch_unlearn.lightning import _compat, steering
 from torch_unlearn.lightning.datasets import Datasets
 from torch_unlearn.lightning.probe import LinearProbe
 from torch_unlearn.lightning.repeatable import tensors_of
@@ -35,7 +33,6 @@ VALIDATION = (
     "Validation examples are also in the training set, so examples outside the core would steer early stopping, "
     "checkpoints and metrics. Split them off first, as torch.utils.data.random_split does."
 )
-_COUNTERS = (None, "step", "global_step", "epoch")
 
 
 def problems(trainer: Trainer, model: LightningModule, data: Datasets) -> list[str]:
@@ -43,7 +40,7 @@ def problems(trainer: Trainer, model: LightningModule, data: Datasets) -> list[s
     encoder = sampling_of(trainer).encoder
     if isinstance(model, LinearProbe):
         return found + _of_probe(trainer, model, encoder)
-    return found + _of_network(trainer, model, data, encoder) + of_steering(trainer, model, data)
+    return found + _of_network(trainer, model, data, encoder) + steering.of_settings(trainer, model, data)
 
 
 def refuse(problems: list[str]) -> None:
@@ -131,31 +128,6 @@ def _of_network(trainer: Trainer, model: LightningModule, data: Datasets, encode
     callbacks = _compat.callbacks(trainer)
     if any(isinstance(callback, Timer) and callback.time_remaining() is not None for callback in callbacks):
         problems.append("max_time stops at a step that differs from run to run. Use max_epochs or max_steps.")
-    return problems
-
-
-def validation_steers(trainer: Trainer, model: LightningModule, data: Datasets) -> bool:
-    """Whether a network is validated, and a callback or a schedule monitors a metric."""
-    validates = is_overridden("validation_step", model) and is_overridden("val_dataloader", data)
-    if isinstance(model, LinearProbe) or not (validates and trainer.limit_val_batches):
-        return False
-    monitors = [getattr(part, "monitor", None) for part in (*_compat.callbacks(trainer), *trainer.lr_scheduler_configs)]
-    on_plateau = any(isinstance(config.scheduler, ReduceLROnPlateau) for config in trainer.lr_scheduler_configs)
-    return on_plateau or any(monitor not in _COUNTERS for monitor in monitors)
-
-
-def of_steering(trainer: Trainer, model: LightningModule, data: Datasets) -> list[str]:
-    """What would keep a request from reaching validation examples that steer the fit."""
-    if not validation_steers(trainer, model, data):
-        return []
-    problems, validation = [], data.held_out.get("val")
-    if _compat.validates_by_clock(trainer):
-        problems.append("A time for val_check_interval lets the clock steer the fit. Give a number of batches.")
-    if validation and data.source.dataset_ids.subjects is not None and validation.dataset_ids.subjects is None:
-        problems.append(
-            "Validation steers this fit, and has no subjects, so an erased person's examples would go on steering it. "
-            "Pass `val_subjects`."
-        )
     return problems
 
 

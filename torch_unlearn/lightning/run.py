@@ -7,7 +7,6 @@ from enum import Enum
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from lightning.pytorch import LightningModule, Trainer
 
 from torch_unlearn.core.group import Group
@@ -27,11 +26,9 @@ from torch_unlearn.lightning.snapshot import Snapshot
 from torch_unlearn.requests.driver import Driver
 from torch_unlearn.requests.learner import NewCore
 from torch_unlearn.requests.probe import ProbeLearner
-from torch_unlearn.requests.screening import Screening
 from torch_unlearn.store import checkpoints, files
 from torch_unlearn.store.checkpoints import Model
 from torch_unlearn.store.record import RunRecord
-from torch_unlearn.store.scopes import Scope
 
 _PENDING = "A request is pending, so this model may not be used. Call data.unlearn([]) to finish it."
 
@@ -124,11 +121,10 @@ class Run:
 
     def resume(self, record: RunRecord) -> None:
         """Go on with the run of a checkpoint, as its next generation."""
-        if self.learner is not None and self.current.manifest.ids != record.manifest.ids:
-            raise UnlearningError(
-                "The model read the core in `setup`, before the checkpoint was loaded, whose core is another. "
-                "Read it in configure_optimizers or on_fit_start."
-            )
+        if self.learner is not None:
+            if self.current.core_key != record.core_key:
+                raise UnlearningError("The checkpoint has another core than the fit has begun with. Start it again.")
+            return
         if self.snapshot is not None and self._earlier_snapshot is not None:
             self.snapshot.go_back_to(self._earlier_snapshot)
         self._is_resumed = True
@@ -146,22 +142,26 @@ class Run:
         return self.select_once()
 
     def select_once(self) -> RunRecord:
-        """Select at the last moment, when a checkpoint that brings its own core has had its chance."""
+        """The record. A starting fit gets it when it is first needed: from its checkpoint, or else by selecting."""
         if self.learner is None and self.state is State.STARTING:
-            self.group.on_all_ranks(lambda: self.data.open_index(self.trainer))
-            new = select_core(self.data, self.trainer, self.model, self.data.source, None, self._known_beforehand())
-            self.take(record := self.group.on_rank_zero(new.enter))
-            if isinstance(self.learner, ProbeLearner):
-                self.learner.refit(record, new.rows)
-                self._settle(self.state)
-            if (index := self.data.index) is not None and (pending := index.ledger.pending()):
-                log.warning(f"{len(pending)} request(s) are pending. See: torch-unlearn status {index.ledger.path}")
+            if path := _compat.resume_path(self.trainer):
+                self.trainer.strategy.checkpoint_io.load_checkpoint(path)
+            else:
+                self._select()
         return self.current
 
-    def _known_beforehand(self) -> dict[str, Any]:
-        """What the model holds that cannot have come from the core, as that is yet to be selected."""
-        known, self._constants = self._constants | leaks.constants(self.model, self.data), {}
-        return known
+    def _select(self) -> None:
+        data = self.data
+        self.group.on_all_ranks(lambda: data.open_index(self.trainer))
+        # Nothing that the model holds so far can have come from the core.
+        constants, self._constants = self._constants | leaks.constants(self.model, data), {}
+        new = select_core(data, self.trainer, self.model, data.source, None, constants)
+        self.take(record := self.group.on_rank_zero(new.enter))
+        if isinstance(self.learner, ProbeLearner):
+            self.learner.refit(record, new.rows)
+            self._settle(self.state)
+        if data.index is not None and (pending := data.index.ledger.pending()):
+            log.warning(f"{len(pending)} request(s) are pending. See: torch-unlearn status {data.index.ledger.path}")
 
     def select_again(self, training_set: tuple[Any, Any, Any], record: RunRecord) -> NewCore:
         """A new core from a dataset with its ids and subjects, which becomes the DataModule's when it takes effect."""
@@ -186,20 +186,9 @@ class Run:
 
     def usable(self, source: Source) -> Sequence[int]:
         """The indices of a held-out set that are not erased."""
-
-        def screen() -> Sequence[int]:
-            if (index := self.data.index) is None:
-                return range(len(source.dataset_ids.ids))
-            screening = Screening(index, source, record.dataset, self.data.is_named, Scope.of(record))
-            keep = screening.survivors(may_read_erased=self.writes)
-            if self.writes and not keep.all():
-                with index.ledger.lock():
-                    screening.save()
-            return np.flatnonzero(keep).tolist()
-
         record = self.select_once()
         if source not in self._usable or not self.is_busy:
-            self._usable[source] = self.group.on_rank_zero(screen)
+            self._usable[source] = self.group.on_rank_zero(lambda: self.data.survivors(source, record, self.writes))
         return self._usable[source]
 
     def _seed(self) -> None:
@@ -218,18 +207,22 @@ class Run:
             elif self.state is State.STARTING and not self._is_resumed:
                 start = self._before_setup if self._reads_core else repeatable.starting_point(self.model)
                 learner.record = dataclasses.replace(record, **start, reads_core=self._reads_core)
-            self._fit = NetworkFit(learner, self._is_resumed and self.state is State.STARTING, self.usable)
-            self._fit.on_start()
+            self._fit = NetworkFit(learner, self._is_resumed and self.state is State.STARTING)
+            self._fit.on_start(self.usable)
         self._before_setup, self._earlier_snapshot = {}, None
         unblock(self.model)
         self._seed()
 
-    def on_epoch_start(self) -> None:
+    def on_train_start(self) -> None:
+        # Lightning does not announce an epoch that is resumed in its middle.
+        self.check_epoch()
+        if self._fit is not None:
+            self._fit.on_train_start()
+
+    def check_epoch(self) -> None:
         preflight.refuse(observing.of_training_loader(self.trainer.train_dataloader, self._loader))
         # Another process may have erased a core example since the last epoch.
         self.group.on_all_ranks(self.check_usable)
-        if self._fit is not None:
-            self._fit.on_epoch_start()
 
     def on_step_start(self) -> None:
         if self._fit is not None:
@@ -256,6 +249,7 @@ class Run:
             return False
         if self.state in (State.STARTING, State.FITTING):
             self._settle(State.READY)
+            block_if_stale(self.model)
         return True
 
     def check_usable(self) -> None:

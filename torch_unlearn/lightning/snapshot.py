@@ -62,12 +62,16 @@ class Snapshot:
                 "torch.nn.utils.parametrizations in place of the old weight_norm and spectral_norm."
             ) from error
 
+    def knows(self, optimizer: object) -> bool:
+        """Whether the first state of an optimizer or a schedule has been kept."""
+        return any(known() is optimizer for known, _ in self._optimizers)
+
     def note_optimizers(self, trainer: Trainer) -> None:
         """Keep the first state of each optimizer and schedule, for those that the next fit will get again."""
         self._optimizers = [(known, state) for known, state in self._optimizers if known() is not None]
         parts: list[Any] = [*trainer.optimizers, *(config.scheduler for config in trainer.lr_scheduler_configs)]
         for part in parts:
-            if not any(known() is part for known, _ in self._optimizers):
+            if not self.knows(part):
                 self._optimizers.append((weakref.ref(part), copy.deepcopy(part.state_dict(), dict(self._memo))))
 
     def restore(self) -> None:

@@ -1,0 +1,94 @@
+"""Validation that steers a fit. Its examples count as used, so a request must be able to reach them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.utilities.model_helpers import is_overridden
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from torch_unlearn.data.batches import Batches
+from torch_unlearn.data.source import Source
+from torch_unlearn.errors import UnlearningError, some
+from torch_unlearn.lightning import _compat
+from torch_unlearn.lightning.datasets import Datasets
+from torch_unlearn.lightning.probe import LinearProbe
+from torch_unlearn.store.record import Examples
+
+_COUNTERS = {"step", "global_step", "epoch"}
+
+
+def _monitors(trainer: Trainer) -> set[str]:
+    """The names of the metrics that callbacks and schedules act on."""
+    parts = (*_compat.callbacks(trainer), *trainer.lr_scheduler_configs)
+    return {str(name) for part in parts if (name := getattr(part, "monitor", None))} - _COUNTERS
+
+
+def steers(trainer: Trainer, model: LightningModule, data: Datasets) -> bool:
+    """Whether a network is validated, and a callback or a schedule may act on the result.
+
+    A metric such as `train_loss` is taken at its name, which `of_metrics` checks.
+    """
+    validates = is_overridden("validation_step", model) and is_overridden("val_dataloader", data)
+    if isinstance(model, LinearProbe) or not (validates and trainer.limit_val_batches):
+        return False
+    schedules = trainer.lr_scheduler_configs
+    is_by_hand = any(isinstance(config.scheduler, ReduceLROnPlateau) and not config.monitor for config in schedules)
+    return is_by_hand or any("train" not in name or "val" in name for name in map(str.lower, _monitors(trainer)))
+
+
+def of_settings(trainer: Trainer, model: LightningModule, data: Datasets) -> list[str]:
+    """The problems that would keep a retraining from being steered by the surviving examples alone."""
+    if not steers(trainer, model, data):
+        return []
+    problems, validation = [], data.held_out.get("val")
+    if _compat.validates_by_clock(trainer):
+        problems.append("A time for val_check_interval lets the clock steer the fit. Give a number of batches.")
+    if validation and data.source.dataset_ids.subjects is not None and validation.dataset_ids.subjects is None:
+        problems.append(
+            "Validation steers this fit, and has no subjects, so an erased person's examples would go on steering it. "
+            "Pass `val_subjects`."
+        )
+    return problems
+
+
+def of_loader(loader: Any) -> list[str]:
+    """The problem of steering batches that are not the library's."""
+    loaders = loader if isinstance(loader, list | tuple) else [loader]
+    if all(isinstance(getattr(part, "dataset", None), Batches) for part in loaders):
+        return []
+    return [
+        "Validation steers this fit, and its batches do not come from the DataModule's own loader, so erased examples "
+        "could not be left out. Pass the examples as `val_dataset`."
+    ]
+
+
+def of_metrics(trainer: Trainer) -> list[str]:
+    """The problem of a validation that was taken not to steer, and has logged a monitored metric."""
+    if not (misnamed := sorted(_monitors(trainer) & _compat.validation_metrics(trainer))):
+        return []
+    return [
+        f"Validation logs {some(misnamed)}, which steers the fit under the name of a training metric, so its examples "
+        "would not count as used. Put 'val' in the name."
+    ]
+
+
+def examples(source: Source, indices: Sequence[int]) -> Examples:
+    """The steering examples, as a record keeps them."""
+    if not indices:
+        raise UnlearningError("Validation steers this fit, and all its examples are erased. Give it new ones.")
+    ids, subjects = source.dataset_ids.ids, source.dataset_ids.subjects
+    owners = None if subjects is None else [subjects[index] for index in indices]
+    return Examples([ids[index] for index in indices], owners, source.identify(indices).contents)
+
+
+def joined(before: Examples, now: Examples) -> Examples:
+    """The examples that steered either part of a resumed fit."""
+    if not before.ids or not now.ids:
+        return before if before.ids else now
+    known = set(zip(now.ids, map(bytes, now.contents), strict=True))
+    is_gone = [pair not in known for pair in zip(before.ids, map(bytes, before.contents), strict=True)]
+    gone = before.keeping(np.array(is_gone))
+    subjects = None if gone.subjects is None or now.subjects is None else gone.subjects + now.subjects
+    return Examples(gone.ids + now.ids, subjects, np.concatenate([gone.contents, now.contents]))
