@@ -9,7 +9,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 
 from tests import helpers as h
 from tests.lightning import kit, variants
-from torch_unlearn import UnlearningError, unlearn_checkpoint, verify_checkpoint
+from torch_unlearn import UnlearningDataModule, UnlearningError, unlearn_checkpoint, verify_checkpoint
 
 
 @pytest.mark.parametrize(("step", "workers"), [(3, 0), (4, 0), (5, 1), (6, 1)])
@@ -20,6 +20,17 @@ def test_a_resumed_fit_sees_the_batches_of_a_straight_one(step, workers):
     trainer, resumed, data = kit.builder(num_workers=workers, persistent_workers=workers > 0, **settings)()
     trainer.fit(resumed, data, ckpt_path=f"steps/step={step}.ckpt")
     assert torch.equal(torch.cat(resumed.seen), torch.cat(straight.seen[step:]))
+
+
+def test_a_foreign_loader_is_refused_in_the_middle_of_an_epoch_too():
+    class Own(UnlearningDataModule):
+        def train_dataloader(self):
+            return torch.utils.data.DataLoader(h.vectors(), 8)
+
+    h.fit(h.Net(), callbacks=[ModelCheckpoint("steps", "{step}", every_n_train_steps=1, save_top_k=-1)])
+    with pytest.raises(UnlearningError, match="own loader"):
+        h.trainer().fit(model := h.Net(), Own(h.vectors()), ckpt_path="steps/step=4.ckpt")
+    assert not model.seen
 
 
 def test_the_initial_weights_do_not_follow_the_file_that_was_resumed():

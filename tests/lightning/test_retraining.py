@@ -160,12 +160,12 @@ def test_reselect_equals_a_first_fit():
     assert h.same(model, fresh) and h.same(h.weights("run/model.ckpt"), fresh)
 
 
-@pytest.mark.parametrize("same_objects", [False, True])
-def test_a_resumed_fit_keeps_its_core_and_retrains_from_the_start(same_objects):
+@pytest.mark.parametrize("kept", ["", "model", "model and data"])
+def test_a_resumed_fit_keeps_its_core_and_retrains_from_the_start(kept):
     _, model, data = h.saved(h.Net())
     core = data.queried_ids
-    if not same_objects:
-        model, data = h.Net(seed=5), UnlearningDataModule(h.vectors(), batch_size=8)
+    model = model if "model" in kept else h.Net(seed=5)
+    data = data if "data" in kept else UnlearningDataModule(h.vectors(), batch_size=8)
     resumed = h.trainer(budget=50, max_epochs=3)
     resumed.fit(model, data, ckpt_path="run/model.ckpt")
     assert data.queried_ids == core

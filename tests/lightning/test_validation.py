@@ -113,6 +113,11 @@ def test_steering_without_subjects_is_refused_before_the_first_step(how):
     assert h.same(model, h.Net())
 
 
+def test_a_verification_needs_no_subjects_of_the_validation_set():
+    kit.train(steered("plateau"))
+    assert verify_checkpoint(kit.PATH, steered("plateau", owners=None))
+
+
 def test_steering_by_the_clock_or_by_a_foreign_loader_is_refused():
     class Own(UnlearningDataModule):
         def val_dataloader(self):

@@ -83,9 +83,8 @@ def restore_run(opened: Opened, built: Built, writes: bool = True) -> Iterator[R
 
 def _new_run(saved: Model, built: Built, writes: bool) -> Run:
     trainer, model, data = built
-    run = Run(data, trainer, model)
-    run.writes = writes
-    run.take_snapshot(GuardedIO(trainer, data))
+    run = Run(data, trainer, model, writes)
+    run.prepare(GuardedIO(trainer, data))
     if saved.record.probe:
         try:
             model.load_state_dict(saved.checkpoint["state_dict"])

@@ -159,7 +159,8 @@ class UnlearningDataModule(Datasets):
             return
         if run is None or run.state is not State.RETRAINING:
             new = Run(self, trainer, model)
-            new.prepare(guard, run)
+            new.prepare(guard)
+            new.start()
             self.source, self.held_out = self.read_sources(*self.training_set)
             self._earlier_run, self.latest_run = run, new
         self.run.on_setup()

@@ -31,7 +31,9 @@ class NetworkFit:
         learner, trainer, data, snapshot = self.learner, self.trainer, self.data, self.learner.snapshot
         assert snapshot is not None
         problems = observing.of_optimizers(trainer, self.model, snapshot.knows)
-        problems += steering.of_settings(trainer, self.model, data)
+        # The schedules, which may steer too, were not known before.
+        problems += steering.of_clock(trainer, self.model, data)
+        problems += steering.of_subjects(trainer, self.model, data) if learner.observer is None else []
         problems += steering.of_loader(data.val_dataloader()) if self._is_steered else []
         preflight.refuse(problems + self._of_weights())
         snapshot.note_optimizers(trainer)

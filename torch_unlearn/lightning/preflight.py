@@ -40,7 +40,7 @@ def problems(trainer: Trainer, model: LightningModule, data: Datasets) -> list[s
     encoder = sampling_of(trainer).encoder
     if isinstance(model, LinearProbe):
         return found + _of_probe(trainer, model, encoder)
-    return found + _of_network(trainer, model, data, encoder) + steering.of_settings(trainer, model, data)
+    return found + _of_network(trainer, model, data, encoder) + steering.of_clock(trainer, model, data)
 
 
 def refuse(problems: list[str]) -> None:

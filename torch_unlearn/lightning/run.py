@@ -13,7 +13,7 @@ from torch_unlearn.core.group import Group
 from torch_unlearn.data.seeding import remember_random_state, seed_all
 from torch_unlearn.data.source import Source
 from torch_unlearn.errors import UnlearningError
-from torch_unlearn.lightning import _compat, leaks, observing, preflight, repeatable
+from torch_unlearn.lightning import _compat, observing, preflight, repeatable
 from torch_unlearn.lightning.blocking import block, block_if_stale, is_blocked, unblock, watch
 from torch_unlearn.lightning.datasets import Datasets
 from torch_unlearn.lightning.fit import NetworkFit
@@ -23,6 +23,7 @@ from torch_unlearn.lightning.sampling import sampling_of
 from torch_unlearn.lightning.saving import TrackedIO, dump, is_top_k
 from torch_unlearn.lightning.selection import log, select_core
 from torch_unlearn.lightning.snapshot import Snapshot
+from torch_unlearn.lightning.starting import Start, take_snapshot
 from torch_unlearn.requests.driver import Driver
 from torch_unlearn.requests.learner import NewCore
 from torch_unlearn.requests.probe import ProbeLearner
@@ -49,17 +50,14 @@ class Run:
         writes: Whether the run may write files. That of a verification or an audit may not.
     """
 
-    def __init__(self, data: Datasets, trainer: Trainer, model: LightningModule) -> None:
-        self.data, self.trainer, self.model = data, trainer, model
+    def __init__(self, data: Datasets, trainer: Trainer, model: LightningModule, writes: bool = True) -> None:
+        self.data, self.trainer, self.model, self.writes = data, trainer, model, writes
         self.group, self.folder = Group(trainer.world_size > 1), Path.cwd()
-        self.state, self.writes = State.READY, True
+        self.state = State.READY
         self.learner: ProbeLearner | NetworkLearner | None = None
         self.snapshot: Snapshot | None = None
-        self._earlier_snapshot: Snapshot | None = None
+        self._start: Start | None = None
         self._fit: NetworkFit | None = None
-        self._before_setup: dict[str, Any] = {}
-        self._constants: dict[str, Any] = {}
-        self._reads_core = self._is_resumed = False
         self._loader: Any = None
         self._usable: dict[Source, Sequence[int]] = {}
         self._restore_random: Callable[[], None] = lambda: None
@@ -79,26 +77,13 @@ class Run:
     def is_busy(self) -> bool:
         return self.state in (State.STARTING, State.FITTING, State.RETRAINING)
 
-    def take_snapshot(self, guard: TrackedIO) -> None:
-        """Refuse a set-up that could not forget and, for a network, note how things stand before training."""
-        data, problems = self.data, preflight.problems(self.trainer, self.model, self.data)
-        self.trainer.strategy.checkpoint_io = guard if not problems else self.trainer.strategy.checkpoint_io
-        if not isinstance(self.model, LinearProbe):
-            pinned = (data, sampling_of(self.trainer), *(split.rows.dataset for split in data.splits))
-            try:
-                self.snapshot = Snapshot(self.trainer, self.model, pinned)
-            except UnlearningError as error:
-                problems.append(str(error))
-        preflight.refuse(problems)
+    def prepare(self, guard: TrackedIO) -> None:
+        """Refuse a set-up that could not forget, and note how things stand before training."""
+        self.snapshot = take_snapshot(self.trainer, self.model, self.data, guard, self.writes)
 
-    def prepare(self, guard: TrackedIO, earlier: "Run | None") -> None:
-        """Get ready for a first fit."""
-        is_same = earlier is not None and earlier.model is self.model
-        self.take_snapshot(guard)
-        self._earlier_snapshot = earlier.snapshot if earlier is not None and is_same else None
-        self._before_setup = {} if self.snapshot is None else repeatable.starting_point(self.model)
-        self._constants = leaks.constants(self.model, self.data)
-        self.state = State.STARTING
+    def start(self) -> None:
+        """Begin a first fit."""
+        self._start, self.state = Start(self.model, self.data), State.STARTING
 
     def take(self, record: RunRecord) -> None:
         """Make the model that of a record."""
@@ -107,7 +92,7 @@ class Run:
             self.learner = ProbeLearner(model.head, record, self._dump_probe, self.trainer.strategy.root_device)
         else:
             self.learner = NetworkLearner(self.trainer, model, self.data, record, self.snapshot)
-        self._settle(State.READY if not self.is_busy else self.state)
+        self._settle(self.state if self.is_busy else State.READY)
 
     def _dump_probe(self) -> dict[str, Any]:
         _compat.clear_metrics(self.trainer)
@@ -117,17 +102,19 @@ class Run:
         self.state = state
         if isinstance(self.model, LinearProbe):
             self.model.record = self.current
+        elif self.snapshot is not None and not self.is_busy:
+            self.snapshot.stay_with(self.model)
         watch(self.model, self.data.index, None if self.is_busy or not self.writes else self.current)
 
     def resume(self, record: RunRecord) -> None:
         """Go on with the run of a checkpoint, as its next generation."""
-        if self.learner is not None:
+        if self.learner is not None or self._start is None:
             if self.current.core_key != record.core_key:
                 raise UnlearningError("The checkpoint has another core than the fit has begun with. Start it again.")
             return
-        if self.snapshot is not None and self._earlier_snapshot is not None:
-            self.snapshot.go_back_to(self._earlier_snapshot)
-        self._is_resumed = True
+        self._start.is_resumed = True
+        if self.snapshot is not None:
+            self.snapshot.go_back(self.model)
         self.take(record)
         self.own_learner.check(record)
         root = files.locate(self.trainer.default_root_dir)
@@ -138,24 +125,23 @@ class Run:
 
     def read_core(self) -> RunRecord:
         """The record, for a user's code. A model that asks while it is set up may build on the answer."""
-        self._reads_core |= self.state is State.STARTING and self._fit is None
+        if self._start is not None:
+            self._start.reads_core = True
         return self.select_once()
 
     def select_once(self) -> RunRecord:
         """The record. A starting fit gets it when it is first needed: from its checkpoint, or else by selecting."""
-        if self.learner is None and self.state is State.STARTING:
+        if self.learner is None and self._start is not None:
             if path := _compat.resume_path(self.trainer):
                 self.trainer.strategy.checkpoint_io.load_checkpoint(path)
             else:
-                self._select()
+                self._select(self._start)
         return self.current
 
-    def _select(self) -> None:
+    def _select(self, start: Start) -> None:
         data = self.data
         self.group.on_all_ranks(lambda: data.open_index(self.trainer))
-        # Nothing that the model holds so far can have come from the core.
-        constants, self._constants = self._constants | leaks.constants(self.model, data), {}
-        new = select_core(data, self.trainer, self.model, data.source, None, constants)
+        new = select_core(data, self.trainer, self.model, data.source, None, start.constants())
         self.take(record := self.group.on_rank_zero(new.enter))
         if isinstance(self.learner, ProbeLearner):
             self.learner.refit(record, new.rows)
@@ -200,16 +186,15 @@ class Run:
 
     def on_fit_start(self) -> None:
         record, learner = self.select_once(), self.learner
+        start, self._start = self._start, None
         if isinstance(learner, NetworkLearner):
-            if self.state is State.RETRAINING and not record.reads_core:
+            if start is not None:
+                learner.record = start.complete(record)
+            elif not record.reads_core:
                 repeatable.check_fits(repeatable.shapes_of(self.model), record, whole=True)
                 repeatable.rewind(self.model, record)
-            elif self.state is State.STARTING and not self._is_resumed:
-                start = self._before_setup if self._reads_core else repeatable.starting_point(self.model)
-                learner.record = dataclasses.replace(record, **start, reads_core=self._reads_core)
-            self._fit = NetworkFit(learner, self._is_resumed and self.state is State.STARTING)
+            self._fit = NetworkFit(learner, is_resumed=start is not None and start.is_resumed)
             self._fit.on_start(self.usable)
-        self._before_setup, self._earlier_snapshot = {}, None
         unblock(self.model)
         self._seed()
 

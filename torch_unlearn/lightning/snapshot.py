@@ -21,6 +21,7 @@ from torch_unlearn.lightning import _compat
 from torch_unlearn.lightning.repeatable import shapes_of
 
 _State = tuple[object, type, dict[str, Any]]
+_KEPT = "_unlearning_snapshot"
 
 
 class Snapshot:
@@ -45,8 +46,18 @@ class Snapshot:
         self._memo: dict[int, Any] = outside | {id(owner): owner for owner in owners}
         self._states = self._copy([(owner, type(owner), vars(owner)) for owner in owners])
 
-    def go_back_to(self, earlier: "Snapshot") -> None:
-        """For the objects that an earlier snapshot knows, take the state that it has. A resumed model has trained."""
+    def __reduce__(self) -> tuple[type[None], tuple[()]]:
+        """A copy or a pickle of a model has None in the place of its snapshot."""
+        return type(None), ()
+
+    def stay_with(self, model: LightningModule) -> None:
+        """Be found again by whichever Trainer and DataModule resume this model, and live no longer than it does."""
+        vars(model)[_KEPT] = self
+
+    def go_back(self, model: LightningModule) -> None:
+        """If the model has trained before, take its state from the snapshot of that time."""
+        if (earlier := vars(model).get(_KEPT)) is None:
+            return
         known = {id(state[0]): state for state in earlier._states}
         self._states = [known.get(id(state[0]), state) for state in self._states]
         self._memo = earlier._memo | self._memo

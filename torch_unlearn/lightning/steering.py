@@ -38,19 +38,23 @@ def steers(trainer: Trainer, model: LightningModule, data: Datasets) -> bool:
     return is_by_hand or any("train" not in name or "val" in name for name in map(str.lower, _monitors(trainer)))
 
 
-def of_settings(trainer: Trainer, model: LightningModule, data: Datasets) -> list[str]:
-    """The problems that would keep a retraining from being steered by the surviving examples alone."""
-    if not steers(trainer, model, data):
+def of_clock(trainer: Trainer, model: LightningModule, data: Datasets) -> list[str]:
+    """The problem of steering at moments that no retraining could repeat."""
+    if not (steers(trainer, model, data) and _compat.validates_by_clock(trainer)):
         return []
-    problems, validation = [], data.held_out.get("val")
-    if _compat.validates_by_clock(trainer):
-        problems.append("A time for val_check_interval lets the clock steer the fit. Give a number of batches.")
-    if validation and data.source.dataset_ids.subjects is not None and validation.dataset_ids.subjects is None:
-        problems.append(
-            "Validation steers this fit, and has no subjects, so an erased person's examples would go on steering it. "
-            "Pass `val_subjects`."
-        )
-    return problems
+    return ["A time for val_check_interval lets the clock steer the fit. Give a number of batches."]
+
+
+def of_subjects(trainer: Trainer, model: LightningModule, data: Datasets) -> list[str]:
+    """The problem of steering examples that a request by person could not find."""
+    validation = data.held_out.get("val")
+    is_ownerless = validation is not None and validation.dataset_ids.subjects is None
+    if not (is_ownerless and data.source.dataset_ids.subjects is not None and steers(trainer, model, data)):
+        return []
+    return [
+        "Validation steers this fit, and has no subjects, so an erased person's examples would go on steering it. "
+        "Pass `val_subjects`."
+    ]
 
 
 def of_loader(loader: Any) -> list[str]:
