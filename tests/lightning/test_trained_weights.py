@@ -94,6 +94,18 @@ def test_a_model_put_back_to_its_start_trains_as_a_new_one():
     assert h.same(model, kit.fresh(data.queried_ids))
 
 
+def test_initial_weights_stay_untrained_when_a_resumed_fit_goes_back_to_them():
+    class Rewinding(h.Net):
+        def on_train_end(self):
+            self.layers[0].load_state_dict(h.Net().layers[0].state_dict())
+
+    h.saved(h.Net())
+    trainer, model, data = kit.builder(Rewinding, options={"max_epochs": 3})()
+    trainer.fit(model, data, ckpt_path=kit.PATH)
+    data.unlearn(data.queried_ids[0])
+    assert h.same(model, kit.fresh(data.queried_ids, Rewinding, options={"max_epochs": 3}))
+
+
 @pytest.mark.parametrize("is_frozen", [False, True])
 def test_a_public_backbone_serves_many_fits(is_frozen):
     public = nn.Linear(8, 16).requires_grad_(not is_frozen)

@@ -119,6 +119,13 @@ def test_weights_counted_on_the_whole_set_are_refused(model, counts):
     assert_refused_untouched(*kit.builder(model, rows=kit.skewed(counts.tolist()))(), "class_counts")
 
 
+def test_weights_that_still_count_erased_examples_are_refused():
+    h.fit(dataset=kit.skewed())[2].unlearn([0, 1, 2, 70])
+    with pytest.raises(UnlearningError, match="class_counts"):
+        h.fit(Weighted(1 / COUNTS), kit.skewed())
+    assert h.fit(Weighted(torch.tensor([1.0, 1.7, 3.4])), kit.skewed())[0].global_step == 6
+
+
 @pytest.mark.parametrize(
     "value",
     [
@@ -222,10 +229,11 @@ class Uploading(CSVLogger):
     [
         (h.Net, lambda: {"logger": Uploading("logs")}, "log_model=False"),
         (h.Net, lambda: {"callbacks": [ModelCheckpoint("memory://saved")]}, "remote"),
+        (h.Net, lambda: {"overfit_batches": 2}, "limit_train_batches"),
         (LinearProbe, lambda: {"callbacks": [EMAWeightAveraging()]}, "only copies it"),
     ],
 )
-def test_copies_that_no_request_could_reach_are_refused_before_any_reading(model, options, cause):
+def test_settings_that_no_request_could_honour_are_refused_before_any_reading(model, options, cause):
     rows = h.Watched(h.vectors())
     assert_refused_untouched(h.trainer(**options()), model(), UnlearningDataModule(rows), cause)
     assert not rows.reads

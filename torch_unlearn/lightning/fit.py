@@ -70,7 +70,7 @@ class NetworkFit:
             # A checkpoint that could not be read again is refused now, and not after an epoch.
             learner.checkpoint()
             if self.data.index is not None and learner.observer is None:
-                self._weights = observing.WeightLog(self.data.index, self.model)
+                self._weights = observing.WeightLog(self.data.index, self.model, learner.record.initial.values())
             self._has_stepped = True
         if learner.observer is not None and self.trainer.global_step == learner.watched_step:
             # The checkpoint that is being verified may have been saved by the clock, or by hand.

@@ -22,6 +22,7 @@ _ENTRIES = 32
 # A list with an entry for each example is no coincidence from this size on.
 _FEWEST_EXAMPLES = 20
 _TOLERANCE = 1e-4
+_POWERS = (-1, -0.5, 0.5, 1)
 _WEIGHT_NAME = re.compile("weight(?!_?decay)|alpha|prior|count|freq", re.IGNORECASE)
 
 
@@ -98,9 +99,9 @@ def _content(part: Any) -> bytes:
     return b""
 
 
-def of_class_weights(constants: Mapping[str, Any], counts: NDArray[np.int64]) -> list[str]:
-    """The problem of loss weights that were counted on the whole training set."""
-    mirrors = [name for name, value in constants.items() if _mirrors(name, value, counts)]
+def of_class_weights(constants: Mapping[str, Any], counts: NDArray[np.int64], size: int) -> list[str]:
+    """The problem of loss weights that were counted on the whole training set. Its `size` includes erased examples."""
+    mirrors = [name for name, value in constants.items() if _mirrors(name, value, counts, size)]
     if not mirrors:
         return []
     return [
@@ -109,19 +110,27 @@ def of_class_weights(constants: Mapping[str, Any], counts: NDArray[np.int64]) ->
     ]
 
 
-def _mirrors(name: str, value: Any, counts: NDArray[np.int64]) -> bool:
-    weights, sizes = _per_class(value, len(counts)), counts[counts > 0].astype(float)
-    if weights is None or len(set(sizes)) < 2:
+def _mirrors(name: str, value: Any, counts: NDArray[np.int64], size: int) -> bool:
+    if (weights := _per_class(value, len(counts))) is None:
         return False
-    weights = weights[counts > 0]
-    if np.array_equal(weights, sizes):
-        return True
+    weights, sizes = weights[counts > 0], counts[counts > 0].astype(float)
     # A single ratio, or whole numbers such as layer widths, can agree by chance. Then the name must agree too.
     is_weak = len(sizes) == 2 or np.array_equal(weights, weights.round())
-    if is_weak and not _WEIGHT_NAME.search(name):
+    if is_weak and not np.array_equal(weights, sizes) and not _WEIGHT_NAME.search(name):
         return False
+    candidates = [sizes]
+    is_typed = np.allclose(weights, weights.round(2), rtol=1e-6, atol=0)
+    if not is_typed and (weights > 0).all() and np.isfinite(weights).all():
+        # The labels of erased examples are not known, so try the counts that computed weights imply.
+        implied = [weights ** (1 / power) for power in _POWERS]
+        candidates += [np.round(size * shares / shares.sum()) for shares in implied]
+    return any((counted >= sizes).all() and _follows(weights, counted) for counted in candidates)
+
+
+def _follows(weights: NDArray[np.float64], sizes: NDArray[np.float64]) -> bool:
+    """Whether weights are in proportion to one of the usual functions of unequal class sizes."""
     shares = sizes / sizes.sum()
-    shapes = [sizes**power for power in (-1, -0.5, 0.5, 1)] + [1 - shares, np.log(shares), 1 / np.log(1.02 + shares)]
+    shapes = [sizes**power for power in _POWERS] + [1 - shares, np.log(shares), 1 / np.log(1.02 + shares)]
     shapes += [1 / (1 - beta**sizes) for beta in (0.99, 0.999, 0.9999)]
     ratios = [weights / shape for shape in shapes if np.ptp(shape) > 100 * _TOLERANCE * np.abs(shape).max()]
     return any(ratio[0] and np.allclose(ratio, ratio[0], rtol=_TOLERANCE, atol=0) for ratio in ratios)

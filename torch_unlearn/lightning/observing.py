@@ -72,11 +72,15 @@ def _note_format_1(index: FileIndex) -> None:
 
 
 class WeightLog:
-    """Notes in the ledger the weights that one fit produces. It is made at the fit's first step."""
+    """Notes in the ledger the weights that one fit produces. It is made at the fit's first step.
 
-    def __init__(self, index: FileIndex, model: nn.Module) -> None:
+    Args:
+        initial: The run's initial weights, which stay untrained even if a resumed fit goes back to them.
+    """
+
+    def __init__(self, index: FileIndex, model: nn.Module, initial: Iterable[Tensor]) -> None:
         self.index, self.model = index, model
-        self._known = all_weight_digests(tensors_of(model).values())
+        self._known = all_weight_digests([*tensors_of(model).values(), *initial])
 
     def note(self, more: Iterable[Any]) -> None:
         """Note the model's weights, and any `more`."""

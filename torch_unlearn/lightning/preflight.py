@@ -125,6 +125,8 @@ def _of_network(trainer: Trainer, model: LightningModule, data: Datasets, encode
         )
     if data.val_dataset is not None and overlap(data.source.rows.dataset, data.val_dataset):
         problems.append(VALIDATION)
+    if trainer.overfit_batches:  # type: ignore[attr-defined]
+        problems.append("overfit_batches replaces the core's loader. Use limit_train_batches and shuffle=False.")
     callbacks = _compat.callbacks(trainer)
     if any(isinstance(callback, Timer) and callback.time_remaining() is not None for callback in callbacks):
         problems.append("max_time stops at a step that differs from run to run. Use max_epochs or max_steps.")

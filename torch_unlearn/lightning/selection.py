@@ -146,7 +146,7 @@ class Selector:
         known, reserved = known_classes(self.data, self.source, self.before, names)
         labels, classes = number_labels(names, ids, known, limit, reserved)
         problems = leaks.of_rows(constants, self.source.dataset_ids, seen.contents)
-        problems += leaks.of_class_weights(constants, np.bincount(labels.numpy()))
+        problems += leaks.of_class_weights(constants, np.bincount(labels.numpy()), len(self.source.dataset_ids.ids))
         if "val" in self.data.held_out and not isinstance(self.model, LinearProbe):
             problems += self._of_copied_validation(self.data.held_out["val"], seen)
         preflight.refuse(problems)
