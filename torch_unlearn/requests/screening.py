@@ -40,7 +40,9 @@ def refuse_other_length(ledger: Ledger, record: RunRecord, dataset: DatasetIds |
     """Refuse a dataset whose positions cannot be the run's. Return the run's number of positions, if it is known."""
     layout = read_layout(ledger, Scope.of(record)) if record.positional else None
     size = None if layout is None else len(layout)
-    if dataset is not None and record.positional and all(isinstance(id_, str) for id_ in keys(dataset.ids)):
+    # Format 1 has no contents by which to find an example under another id.
+    by_index_alone = record.positional and bool(record.manifest.ids) and not record.manifest.contents.any()
+    if dataset is not None and by_index_alone and all(isinstance(id_, str) for id_ in keys(dataset.ids)):
         raise UnlearningError(
             f"The run knows its examples by index, and this dataset by names such as {dataset.ids[0]!r}, so a request "
             f"would miss them. Pass the DataModule ids=range({len(dataset.ids)})."
