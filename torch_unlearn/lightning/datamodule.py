@@ -1,7 +1,6 @@
 """The DataModule that wraps a dataset and takes requests."""
 
 import warnings
-from multiprocessing.context import get_spawning_popen
 from typing import Any, NoReturn
 
 import torch
@@ -53,9 +52,9 @@ class UnlearningDataModule(Datasets):
     _earlier_run: Run | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        # A spawned worker gets the DataModule if a transform is one of its methods, and has no use for the run.
-        of_run = ("trainer", "latest_run", "_earlier_run", "index") if get_spawning_popen() is not None else ()
-        return vars(self) | dict.fromkeys(of_run)
+        """A copy has the datasets and the ledger. It answers for no model until it is fitted."""
+        ledger = self.ledger if self.index is None else self.index.ledger.path
+        return vars(self) | dict.fromkeys(("trainer", "index", "latest_run", "_earlier_run")) | {"ledger": ledger}
 
     @property
     def run(self) -> Run:
@@ -162,7 +161,8 @@ class UnlearningDataModule(Datasets):
             return
         if run is None or run.state is not State.RETRAINING:
             new = Run(self, trainer, model)
-            new.prepare(guard, run)
+            new.prepare(guard)
+            new.start()
             self.source, self.held_out = self.read_sources(*self.training_set)
             self._earlier_run, self.latest_run = run, new
         self.run.on_setup()

@@ -149,7 +149,7 @@ class Selector:
         given = seen.labels.tolist()
         labels, classes = number_targets(self.trainer, self.model, self.data, self.source, self.before, given, ids)
         problems = leaks.of_rows(constants, self.source.dataset_ids, seen.contents)
-        problems += leaks.of_class_weights(constants, count_classes(labels.numpy()))
+        problems += leaks.of_class_weights(constants, count_classes(labels.numpy()), len(self.source.dataset_ids.ids))
         if "val" in self.data.held_out and not isinstance(self.model, LinearProbe):
             problems += self._of_copied_validation(self.data.held_out["val"], seen)
         preflight.refuse(problems)
