@@ -1,6 +1,6 @@
 """Every measurement in docs/benchmarks.md, as Markdown tables. Run it on an idle machine.
 
-python -m recipes.benchmarks [SECTION ...] [--fashion FOLDER] [--cifar FOLDER] [--writers PATH]
+python -m recipes.benchmarks [SECTION ...] [--fashion FOLDER] [--cifar FOLDER] [--writers PATH] [--texts FOLDER]
 """
 
 import argparse
@@ -12,12 +12,27 @@ from pathlib import Path
 import torch
 from sklearn.exceptions import ConvergenceWarning
 
-from recipes.benchmarks import accuracy, attack, capacity, costs, history, networks, people, scale
+from recipes.benchmarks import (
+    accuracy,
+    attack,
+    capacity,
+    costs,
+    history,
+    networks,
+    people,
+    scale,
+    sized_networks,
+    sizing,
+)
 from recipes.benchmarks.shared import Data
 from torch_unlearn.cli.demo import quiet_lightning
 
 SECTIONS = {
     "accuracy": lambda data, options: accuracy.run(data.all_features(), options.seeds),
+    "sizing": lambda data, options: sizing.run(data, options.seeds),
+    "sizing-costs": lambda data, options: sizing.run_costs(data, options.seeds),
+    "sized-networks": lambda data, options: sized_networks.run(data, options.seeds),
+    "fine-tuning": lambda data, options: sized_networks.run_fine_tuning(data, options.seeds),
     "costs": lambda data, options: costs.run(data.features("Fashion-MNIST", "ResNet-18")),
     "history": lambda data, options: history.run(),
     "capacity": lambda data, options: capacity.run(data.all_features("ResNet-18"), options.seeds),
@@ -33,6 +48,7 @@ parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)} (
 parser.add_argument("--fashion", default="datasets", help="Fashion-MNIST's IDX files, or where to download to")
 parser.add_argument("--cifar", default="datasets", help="CIFAR-10 as image folders, or where to download to")
 parser.add_argument("--writers", type=Path, default=Path("datasets"), help="an .npz file, or where QMNIST downloads to")
+parser.add_argument("--texts", type=Path, default=Path("datasets"), help="a folder with banking77/ and goemotions/")
 parser.add_argument("--cache", type=Path, default=Path("datasets/features"), help="where features are kept")
 parser.add_argument("--plot", type=Path, default=Path("docs/images/cost.png"))
 parser.add_argument("--seeds", type=int, default=3)
@@ -45,4 +61,5 @@ warnings.simplefilter("ignore", ConvergenceWarning)
 print(f"{platform.machine()}, {os.cpu_count()} cores, torch {torch.__version__}, {torch.get_num_threads()} threads")
 for name in options.sections or SECTIONS:
     print(f"\n## {name}\n", flush=True)
-    SECTIONS[name](Data({"Fashion-MNIST": options.fashion, "CIFAR-10": options.cifar}, options.cache), options)
+    roots = {"Fashion-MNIST": options.fashion, "CIFAR-10": options.cifar}
+    SECTIONS[name](Data(roots, options.cache, options.writers, options.texts), options)

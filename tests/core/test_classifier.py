@@ -13,7 +13,6 @@ from torch import nn
 from tests.core.cases import bits, every_sampler, make_case
 from torch_unlearn import CoreSetClassifier, GeneralBBQ, KernelRidge, Ridge, Uniform, UnlearningError
 from torch_unlearn.core import limits, pool
-from torch_unlearn.core.heads import kernel
 
 X, Y = make_case(8, 3).features, torch.arange(8) % 2
 
@@ -84,7 +83,7 @@ def test_sizes_past_the_limits_are_refused_before_any_work():
     with pytest.raises(UnlearningError, match="core examples, and the limit"):
         Uniform(1.0).resolve(limits.MAX_CORE + 1)
     with pytest.raises(UnlearningError, match="KernelRidge, and the limit"):
-        KernelRidge().fit(torch.ones(kernel.MAX_KERNEL_CORE + 1, 1), Y, 2)
+        KernelRidge().fit(torch.ones(KernelRidge.max_core + 1, 1), Y, 2)
 
 
 @every_sampler

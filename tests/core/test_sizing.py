@@ -106,7 +106,7 @@ def test_a_fit_says_how_large_the_core_is_and_why(caplog, count, budget, level, 
 
 @pytest.mark.parametrize("options", [{"confidence": value} for value in (0.5, 1, "high", True, float("nan"))])
 def test_a_confidence_out_of_range_is_refused(options):
-    with pytest.raises(UnlearningError, match="between 0.5 and 1"):
+    with pytest.raises(UnlearningError, match=r"between 0\.5 and 1"):
         GeneralBBQ(**options)
 
 

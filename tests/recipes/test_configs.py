@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from recipes.benchmarks import accuracy, costs, networks, scale, shared
+from recipes.benchmarks import accuracy, costs, networks, scale, shared, sized_networks, sizing
 from tests import helpers as h
 from torch_unlearn.cli.main import main
 from torch_unlearn.data import encoders
@@ -100,5 +100,13 @@ def test_the_benchmarks_run(monkeypatch, capsys):
     networks.run(data := shared.Data({"Fashion-MNIST": "datasets"}, Path("cache")), seeds=1)
     networks.run_retraining(data)
     scale._pool(3000, 8, 3)
+    monkeypatch.setattr(sizing, "REQUESTS", 2)
+    monkeypatch.setattr(sizing, "RandomFeatures", functools.partial(sizing.RandomFeatures, 16))
+    sizing.report_ridge(iter([("blobs", [split])]))
+    sizing.report_random_features({"blobs": split}, seeds=1)
+    sizing.report_fits({"blobs": split}, seeds=1)
+    sizing.report_requests(split, seeds=1)
+    sized_networks.report(sized_networks.FROM_SCRATCH[1:2], data, 1, sized_networks.in_turn)
     output = capsys.readouterr().out
     assert all(name in output for name in ("half of five", "DataModule", "the head alone", "SISA, 2 shards"))
+    assert all(name in output for name in ("against logistic", "warm refit", "self-sized, 6 epochs"))
