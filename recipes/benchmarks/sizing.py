@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Iterator
+from itertools import count, islice
 from statistics import mean, median
 from typing import Any
 
@@ -29,9 +30,9 @@ Draws = list[Split]
 REQUESTS, ROUNDS = 100, 3
 
 
-def _subsets(split: Split, count: int, seeds: int) -> Draws:
+def _subsets(split: Split, size: int, seeds: int) -> Draws:
     orders = (torch.randperm(len(split[1]), generator=torch.Generator().manual_seed(seed)) for seed in range(seeds))
-    return [(split[0][order[:count]], split[1][order[:count]], *split[2:]) for order in orders]
+    return [(split[0][order[:size]], split[1][order[:size]], *split[2:]) for order in orders]
 
 
 def _redrawn(split: Split, seed: int) -> Split:
@@ -136,20 +137,31 @@ def _requests(split: Split, head: Any, seed: int) -> tuple[float, list[float]]:
         return fit, [seconds(lambda: (data.unlearn(next(ids)), model(split[2][:1]))) for _ in range(REQUESTS)]
 
 
-def report_requests(split: Split, seeds: int) -> None:
-    """A request against refitting logistic regression without one more row."""
+def _logistic_refits(split: Split) -> dict[str, tuple[float, float]]:
+    """The mean seconds and steps of refitting logistic regression without one more row, in three ways."""
     features, labels = (part.numpy() for part in unit_length(split)[:2])
-    logistic = LogisticRegression(C=20, max_iter=5000, warm_start=True)
-    cold, steps = seconds(logistic.fit, features, labels), logistic.n_iter_[0]
-    warm = [(seconds(logistic.fit, features[gone:], labels[gone:]), logistic.n_iter_[0]) for gone in range(1, 21)]
-    warm_time, warm_steps = (mean(map(float, column)) for column in zip(*warm, strict=True))
-    print(f"\nLogistic regression: {duration(cold)} and {steps} steps from zero,", end=" ")
-    print(f"{duration(warm_time)} and {warm_steps:.1f} steps from a warm start.")
-    header("head", "fit", "request, mean", "request, worst", "cold refit / request", "warm refit / request")
+    logistic, gone = LogisticRegression(C=20, max_iter=5000, warm_start=True), count()
+
+    def refit(times: int) -> tuple[float, float]:
+        runs = [(seconds(logistic.fit, features[n:], labels[n:]), logistic.n_iter_[0]) for n in islice(gone, times)]
+        return mean(time for time, _ in runs), mean(float(steps) for _, steps in runs)
+
+    refits = {"from zero": refit(1), "warm start": refit(20)}
+    # At the default tolerance, one row seldom moves the gradient enough for a single step, so its trace stays.
+    logistic.set_params(tol=1e-6)
+    refit(1)
+    return refits | {"warm start, tolerance 1e-6": refit(5)}
+
+
+def report_requests(split: Split, seeds: int) -> None:
+    header("head", "fit", "request, mean", "request, worst")
     for head in (Ridge(), RandomFeatures()):
         fits, times = zip(*(_requests(split, head, seed) for seed in range(seeds)), strict=True)
-        average, worst = mean(map(mean, times)), max(map(max, times))
-        row(type(head).__name__, *map(duration, (mean(fits), average, worst)), cold / average, warm_time / average)
+        request = mean(map(mean, times))
+        row(type(head).__name__, *map(duration, (mean(fits), request, max(map(max, times)))))
+    header("logistic regression", "refit", "steps", "over a request with random features")
+    for name, (time, steps) in _logistic_refits(split).items():
+        row(name, duration(time), f"{steps:.1f}", time / request)
 
 
 def run_costs(data: Data, seeds: int) -> None:

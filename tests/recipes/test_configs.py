@@ -109,4 +109,4 @@ def test_the_benchmarks_run(monkeypatch, capsys):
     sized_networks.report(sized_networks.FROM_SCRATCH[1:2], data, 1, sized_networks.in_turn)
     output = capsys.readouterr().out
     assert all(name in output for name in ("half of five", "DataModule", "the head alone", "SISA, 2 shards"))
-    assert all(name in output for name in ("against logistic", "warm refit", "self-sized, 6 epochs"))
+    assert all(name in output for name in ("against logistic", "warm start", "self-sized, 6 epochs"))
