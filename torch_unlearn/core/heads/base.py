@@ -32,7 +32,10 @@ class FittedHead(Protocol):
 
 @runtime_checkable
 class Head(Protocol):
-    """A way to predict from a core. It holds settings only, so classifiers may share one."""
+    """A way to predict from a core. It holds settings only, so classifiers may share one.
+
+    A config can name a head only if its methods have exactly these annotations.
+    """
 
     @property
     def state_keys(self) -> tuple[str, ...]:

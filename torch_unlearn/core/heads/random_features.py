@@ -11,6 +11,7 @@ from torch import Tensor
 from torch_unlearn.core import fixed, ridge
 from torch_unlearn.core.confidence import FOR_NON_LINEAR_HEADS
 from torch_unlearn.core.describe import describe
+from torch_unlearn.core.heads.base import FittedHead
 from torch_unlearn.core.heads.ridge import FittedRidge, Weights
 from torch_unlearn.core.inputs import measure
 from torch_unlearn.core.limits import MAX_CORE, MAX_FEATURES, check_count, check_limit
@@ -59,14 +60,14 @@ class RandomFeatures:
     def check_size(self, count: int) -> None:
         """Any core will do."""
 
-    def fit_core(self, core: StoredCore) -> "FittedRandomFeatures":
+    def fit_core(self, core: StoredCore) -> FittedHead:
         # The stream of NumPy's legacy generator is frozen, so every version draws the same matrix.
         random = np.random.RandomState(np.random.MT19937(self.seed))
         gaussian = torch.from_numpy(random.standard_normal((core.rows.shape[1] - fixed.EXTRA, self.width)))
         projection = gaussian.mul_(_STEPS).round_().clamp_(-127, 127).to(core.rows.device, torch.int8)
         return FittedRandomFeatures(self, projection, core)
 
-    def load(self, state: dict[str, Tensor], core: StoredCore | None) -> "FittedRandomFeatures":
+    def load(self, state: dict[str, Tensor], core: StoredCore | None) -> FittedHead:
         weights = state["weight"].clone(), state["bias"].clone()
         temperature = float(state["temperature"]) if core is None else None
         return FittedRandomFeatures(self, state["projection"].clone(), core, weights, temperature)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torch_unlearn.core import fixed, ridge
 from torch_unlearn.core.confidence import FOR_RIDGE
+from torch_unlearn.core.heads.base import FittedHead
 from torch_unlearn.core.inputs import measure
 from torch_unlearn.core.limits import MAX_CORE
 from torch_unlearn.core.stored import StoredCore
@@ -33,10 +34,10 @@ class Ridge:
     def check_size(self, count: int) -> None:
         """Any core will do."""
 
-    def fit_core(self, core: StoredCore) -> "FittedRidge":
+    def fit_core(self, core: StoredCore) -> FittedHead:
         return FittedRidge(core)
 
-    def load(self, state: dict[str, Tensor], core: StoredCore | None) -> "FittedRidge":
+    def load(self, state: dict[str, Tensor], core: StoredCore | None) -> FittedHead:
         weights = state["weight"].clone(), state["bias"].clone()
         return FittedRidge(core, weights, float(state["temperature"]) if core is None else None)
 
