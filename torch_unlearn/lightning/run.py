@@ -7,14 +7,13 @@ from enum import Enum
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from lightning.pytorch import LightningModule, Trainer
 
 from torch_unlearn.core.group import Group
 from torch_unlearn.data.seeding import remember_random_state, seed_all
 from torch_unlearn.data.source import Source
 from torch_unlearn.errors import UnlearningError
-from torch_unlearn.lightning import _compat, leaks, observing, preflight, repeatable
+from torch_unlearn.lightning import _compat, observing, preflight, repeatable
 from torch_unlearn.lightning.blocking import block, block_if_stale, is_blocked, unblock, watch
 from torch_unlearn.lightning.datasets import Datasets
 from torch_unlearn.lightning.fit import NetworkFit
@@ -24,14 +23,13 @@ from torch_unlearn.lightning.sampling import sampling_of
 from torch_unlearn.lightning.saving import TrackedIO, dump, is_top_k
 from torch_unlearn.lightning.selection import log, select_core
 from torch_unlearn.lightning.snapshot import Snapshot
+from torch_unlearn.lightning.starting import Start, take_snapshot
 from torch_unlearn.requests.driver import Driver
 from torch_unlearn.requests.learner import NewCore
 from torch_unlearn.requests.probe import ProbeLearner
-from torch_unlearn.requests.screening import Screening
 from torch_unlearn.store import checkpoints, files
 from torch_unlearn.store.checkpoints import Model
 from torch_unlearn.store.record import RunRecord
-from torch_unlearn.store.scopes import Scope
 
 _PENDING = "A request is pending, so this model may not be used. Call data.unlearn([]) to finish it."
 
@@ -52,17 +50,14 @@ class Run:
         writes: Whether the run may write files. That of a verification or an audit may not.
     """
 
-    def __init__(self, data: Datasets, trainer: Trainer, model: LightningModule) -> None:
-        self.data, self.trainer, self.model = data, trainer, model
+    def __init__(self, data: Datasets, trainer: Trainer, model: LightningModule, writes: bool = True) -> None:
+        self.data, self.trainer, self.model, self.writes = data, trainer, model, writes
         self.group, self.folder = Group(trainer.world_size > 1), Path.cwd()
-        self.state, self.writes = State.READY, True
+        self.state = State.READY
         self.learner: ProbeLearner | NetworkLearner | None = None
         self.snapshot: Snapshot | None = None
-        self._earlier_snapshot: Snapshot | None = None
+        self._start: Start | None = None
         self._fit: NetworkFit | None = None
-        self._before_setup: dict[str, Any] = {}
-        self._constants: dict[str, Any] = {}
-        self._reads_core = self._is_resumed = False
         self._loader: Any = None
         self._usable: dict[Source, Sequence[int]] = {}
         self._restore_random: Callable[[], None] = lambda: None
@@ -82,26 +77,13 @@ class Run:
     def is_busy(self) -> bool:
         return self.state in (State.STARTING, State.FITTING, State.RETRAINING)
 
-    def take_snapshot(self, guard: TrackedIO) -> None:
-        """Refuse a set-up that could not forget and, for a network, note how things stand before training."""
-        data, problems = self.data, preflight.problems(self.trainer, self.model, self.data)
-        self.trainer.strategy.checkpoint_io = guard if not problems else self.trainer.strategy.checkpoint_io
-        if not isinstance(self.model, LinearProbe):
-            pinned = (data, sampling_of(self.trainer), *(split.rows.dataset for split in data.splits))
-            try:
-                self.snapshot = Snapshot(self.trainer, self.model, pinned)
-            except UnlearningError as error:
-                problems.append(str(error))
-        preflight.refuse(problems)
+    def prepare(self, guard: TrackedIO) -> None:
+        """Refuse a set-up that could not forget, and note how things stand before training."""
+        self.snapshot = take_snapshot(self.trainer, self.model, self.data, guard, self.writes)
 
-    def prepare(self, guard: TrackedIO, earlier: "Run | None") -> None:
-        """Get ready for a first fit."""
-        is_same = earlier is not None and earlier.model is self.model
-        self.take_snapshot(guard)
-        self._earlier_snapshot = earlier.snapshot if earlier is not None and is_same else None
-        self._before_setup = {} if self.snapshot is None else repeatable.starting_point(self.model)
-        self._constants = leaks.constants(self.model, self.data)
-        self.state = State.STARTING
+    def start(self) -> None:
+        """Begin a first fit."""
+        self._start, self.state = Start(self.model, self.data), State.STARTING
 
     def take(self, record: RunRecord) -> None:
         """Make the model that of a record."""
@@ -110,7 +92,7 @@ class Run:
             self.learner = ProbeLearner(model.head, record, self._dump_probe, self.trainer.strategy.root_device)
         else:
             self.learner = NetworkLearner(self.trainer, model, self.data, record, self.snapshot)
-        self._settle(State.READY if not self.is_busy else self.state)
+        self._settle(self.state if self.is_busy else State.READY)
 
     def _dump_probe(self) -> dict[str, Any]:
         _compat.clear_metrics(self.trainer)
@@ -120,18 +102,19 @@ class Run:
         self.state = state
         if isinstance(self.model, LinearProbe):
             self.model.record = self.current
+        elif self.snapshot is not None and not self.is_busy:
+            self.snapshot.stay_with(self.model)
         watch(self.model, self.data.index, None if self.is_busy or not self.writes else self.current)
 
     def resume(self, record: RunRecord) -> None:
         """Go on with the run of a checkpoint, as its next generation."""
-        if self.learner is not None and self.current.manifest.ids != record.manifest.ids:
-            raise UnlearningError(
-                "The model read the core in `setup`, before the checkpoint was loaded, whose core is another. "
-                "Read it in configure_optimizers or on_fit_start."
-            )
-        if self.snapshot is not None and self._earlier_snapshot is not None:
-            self.snapshot.go_back_to(self._earlier_snapshot)
-        self._is_resumed = True
+        if self.learner is not None or self._start is None:
+            if self.current.core_key != record.core_key:
+                raise UnlearningError("The checkpoint has another core than the fit has begun with. Start it again.")
+            return
+        self._start.is_resumed = True
+        if self.snapshot is not None:
+            self.snapshot.go_back(self.model)
         self.take(record)
         self.own_learner.check(record)
         root = files.locate(self.trainer.default_root_dir)
@@ -142,26 +125,29 @@ class Run:
 
     def read_core(self) -> RunRecord:
         """The record, for a user's code. A model that asks while it is set up may build on the answer."""
-        self._reads_core |= self.state is State.STARTING and self._fit is None
+        if self._start is not None:
+            self._start.reads_core = True
         return self.select_once()
 
     def select_once(self) -> RunRecord:
-        """Select at the last moment, when a checkpoint that brings its own core has had its chance."""
-        if self.learner is None and self.state is State.STARTING:
-            self.group.on_all_ranks(lambda: self.data.open_index(self.trainer))
-            new = select_core(self.data, self.trainer, self.model, self.data.source, None, self._known_beforehand())
-            self.take(record := self.group.on_rank_zero(new.enter))
-            if isinstance(self.learner, ProbeLearner):
-                self.learner.refit(record, new.rows)
-                self._settle(self.state)
-            if (index := self.data.index) is not None and (pending := index.ledger.pending()):
-                log.warning(f"{len(pending)} request(s) are pending. See: torch-unlearn status {index.ledger.path}")
+        """The record. A starting fit gets it when it is first needed: from its checkpoint, or else by selecting."""
+        if self.learner is None and self._start is not None:
+            if path := _compat.resume_path(self.trainer):
+                self.trainer.strategy.checkpoint_io.load_checkpoint(path)
+            else:
+                self._select(self._start)
         return self.current
 
-    def _known_beforehand(self) -> dict[str, Any]:
-        """What the model holds that cannot have come from the core, as that is yet to be selected."""
-        known, self._constants = self._constants | leaks.constants(self.model, self.data), {}
-        return known
+    def _select(self, start: Start) -> None:
+        data = self.data
+        self.group.on_all_ranks(lambda: data.open_index(self.trainer))
+        new = select_core(data, self.trainer, self.model, data.source, None, start.constants())
+        self.take(record := self.group.on_rank_zero(new.enter))
+        if isinstance(self.learner, ProbeLearner):
+            self.learner.refit(record, new.rows)
+            self._settle(self.state)
+        if data.index is not None and (pending := data.index.ledger.pending()):
+            log.warning(f"{len(pending)} request(s) are pending. See: torch-unlearn status {data.index.ledger.path}")
 
     def select_again(self, training_set: tuple[Any, Any, Any], record: RunRecord) -> NewCore:
         """A new core from a dataset with its ids and subjects, which becomes the DataModule's when it takes effect."""
@@ -186,20 +172,9 @@ class Run:
 
     def usable(self, source: Source) -> Sequence[int]:
         """The indices of a held-out set that are not erased."""
-
-        def screen() -> Sequence[int]:
-            if (index := self.data.index) is None:
-                return range(len(source.dataset_ids.ids))
-            screening = Screening(index, source, record.dataset, self.data.is_named, Scope.of(record))
-            keep = screening.survivors(may_read_erased=self.writes)
-            if self.writes and not keep.all():
-                with index.ledger.lock():
-                    screening.save()
-            return np.flatnonzero(keep).tolist()
-
         record = self.select_once()
         if source not in self._usable or not self.is_busy:
-            self._usable[source] = self.group.on_rank_zero(screen)
+            self._usable[source] = self.group.on_rank_zero(lambda: self.data.survivors(source, record, self.writes))
         return self._usable[source]
 
     def _seed(self) -> None:
@@ -211,25 +186,28 @@ class Run:
 
     def on_fit_start(self) -> None:
         record, learner = self.select_once(), self.learner
+        start, self._start = self._start, None
         if isinstance(learner, NetworkLearner):
-            if self.state is State.RETRAINING and not record.reads_core:
+            if start is not None:
+                learner.record = start.complete(record)
+            elif not record.reads_core:
                 repeatable.check_fits(repeatable.shapes_of(self.model), record, whole=True)
                 repeatable.rewind(self.model, record)
-            elif self.state is State.STARTING and not self._is_resumed:
-                start = self._before_setup if self._reads_core else repeatable.starting_point(self.model)
-                learner.record = dataclasses.replace(record, **start, reads_core=self._reads_core)
-            self._fit = NetworkFit(learner, self._is_resumed and self.state is State.STARTING, self.usable)
-            self._fit.on_start()
-        self._before_setup, self._earlier_snapshot = {}, None
+            self._fit = NetworkFit(learner, is_resumed=start is not None and start.is_resumed)
+            self._fit.on_start(self.usable)
         unblock(self.model)
         self._seed()
 
-    def on_epoch_start(self) -> None:
+    def on_train_start(self) -> None:
+        # Lightning does not announce an epoch that is resumed in its middle.
+        self.check_epoch()
+        if self._fit is not None:
+            self._fit.on_train_start()
+
+    def check_epoch(self) -> None:
         preflight.refuse(observing.of_training_loader(self.trainer.train_dataloader, self._loader))
         # Another process may have erased a core example since the last epoch.
         self.group.on_all_ranks(self.check_usable)
-        if self._fit is not None:
-            self._fit.on_epoch_start()
 
     def on_step_start(self) -> None:
         if self._fit is not None:
@@ -256,6 +234,7 @@ class Run:
             return False
         if self.state in (State.STARTING, State.FITTING):
             self._settle(State.READY)
+            block_if_stale(self.model)
         return True
 
     def check_usable(self) -> None:
