@@ -69,7 +69,6 @@ class Setting:
 FROM_SCRATCH = [
     Setting("Fashion-MNIST", 1.0, networks.EPOCHS, {}),
     Setting("Fashion-MNIST", None, networks.EPOCHS, networks.DECAY),
-    Setting("Fashion-MNIST", None, networks.LONG, networks.DECAY | {"flip": True}),
     Setting("writers", 1.0, 4, people_networks.SHIFTED),
     Setting("writers", None, 10, people_networks.BRISK),
 ]

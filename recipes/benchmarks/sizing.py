@@ -65,8 +65,8 @@ def datasets(data: Data, seeds: int) -> Iterator[tuple[str, Draws]]:
     yield "CIFAR-10, built-in", [data.features("CIFAR-10", "built-in")] * seeds
     yield "Banking77", [data.text_features("Banking77")] * seeds
     yield "writers, built-in", [data.features("writers", "built-in")] * seeds
-    yield "Fashion-MNIST, built-in *", [data.features("Fashion-MNIST", "built-in")] * seeds
-    yield "GoEmotions, 10,000 rows *", [data.text_features("GoEmotions")] * seeds
+    yield "Fashion-MNIST, built-in", [data.features("Fashion-MNIST", "built-in")] * seeds
+    yield "GoEmotions, 10,000 rows", [data.text_features("GoEmotions")] * seeds
     yield "scikit-learn's digits, pixels *", [_digits()] * seeds
     dinov2 = data.features("CIFAR-10", "DINOv2-small")
     yield "CIFAR-10, DINOv2-small *", [dinov2] * seeds
@@ -107,7 +107,7 @@ def report_random_features(named: dict[str, Split], seeds: int) -> None:
 def run(data: Data, seeds: int) -> None:
     report_ridge(datasets(data, seeds))
     named = {name: data.features(name, "ResNet-18") for name in ("Fashion-MNIST", "CIFAR-10")}
-    named |= {"Banking77": data.text_features("Banking77"), "GoEmotions *": data.text_features("GoEmotions")}
+    named |= {"Banking77": data.text_features("Banking77"), "GoEmotions": data.text_features("GoEmotions")}
     report_random_features(named | {"CIFAR-10, DINOv2-small *": data.features("CIFAR-10", "DINOv2-small")}, seeds)
 
 

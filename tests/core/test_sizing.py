@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from tests.core.cases import CLASSES, KINDS, NAMES, bits, make_case, seeded, some_of
 from torch_unlearn import CoreSetClassifier, GeneralBBQ, KernelRidge, Uniform, UnlearningError, check_sampler
-from torch_unlearn.core.confidence import CloseCalls
+from torch_unlearn.core.confidence import Tally
 
 large_cases = st.builds(
     make_case,
@@ -56,7 +56,7 @@ def test_the_size_follows_from_the_difficulty_and_the_confidence():
     noise.labels = noise.labels[torch.randperm(2000, generator=torch.Generator().manual_seed(0))]
     of_easy, of_hard, of_noise = (len(case.fit(GeneralBBQ()).queried_ids) for case in (easy, hard, noise))
     assert of_easy < 1200 < of_hard < 6000 and of_noise == 2000
-    assert set(hard.fit(GeneralBBQ()).queried_ids) < set(hard.fit(GeneralBBQ(confidence=0.9)).queried_ids)
+    assert set(hard.fit(GeneralBBQ()).queried_ids) < set(hard.fit(GeneralBBQ(confidence=0.85)).queried_ids)
     assert len(make_case(300).fit(GeneralBBQ()).queried_ids) == 300
 
 
@@ -71,12 +71,14 @@ def test_it_is_as_accurate_as_all_rows_where_a_tenth_is_not():
     assert accuracy(GeneralBBQ()) > accuracy(Uniform(1.0)) - 0.005 > accuracy(GeneralBBQ(0.05)) + 0.01
 
 
-def test_only_close_calls_count_and_only_the_latest():
-    calls, guesses = CloseCalls(), torch.tensor([[0, 1]])
-    calls.add(guesses.expand(999, 2), torch.tensor([0] * 399 + [2] * 600))
-    assert calls.share == 0.5
-    calls.add(guesses.expand(101, 2), torch.tensor([0] + [1] * 100))
-    assert calls.share == 0.75
+def test_the_latest_close_calls_count_and_the_oracle_must_be_mostly_right():
+    tally, guesses = Tally(), torch.tensor([[0, 1]])
+    tally.add(guesses.expand(999, 2), torch.tensor([0] * 399 + [2] * 600))
+    assert tally.share == 0.5
+    tally.add(guesses.expand(101, 2), torch.tensor([0] + [1] * 100))
+    assert tally.share == 0.75 and not tally.reaches(0.7)
+    tally.add(guesses.expand(500, 2), torch.tensor([0] * 300 + [1] * 100 + [2] * 100))
+    assert tally.reaches(0.75) and not tally.reaches(0.76)
 
 
 def test_it_stops_at_the_largest_core_that_the_head_takes(monkeypatch, caplog):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torch_unlearn.core.confidence import FOR_NETWORKS, FOR_RIDGE
+from torch_unlearn.core.confidence import FOR_NETWORKS, FOR_RIDGE, Tally
 from torch_unlearn.core.fixed import full_precision
 from torch_unlearn.core.heads import Head, as_head
 from torch_unlearn.core.ids import keys
@@ -58,17 +58,17 @@ def choose_core(sampler: Sampler, pool: Pool, head: Head | None) -> Choice:
     return Choice(query(sampler, pool), sampler)
 
 
-def _run(sampler: GeneralBBQ, pool: Pool, most: int) -> tuple[Tensor, float]:
+def _run(sampler: GeneralBBQ, pool: Pool, most: int) -> tuple[Tensor, Tally]:
     with full_precision(pool.device):
         stages = sampler.run_stages(pool, most)
-        return torch.sort(stages.core).values, stages.calls.share
+        return torch.sort(stages.core).values, stages.tally
 
 
 def _self_sized(sampler: GeneralBBQ, pool: Pool, most: int) -> Choice:
     most = most if sampler.oracle is None else min(most, as_head(sampler.oracle).max_core)
-    positions, share = _run(sampler, pool, most)
-    if share >= (sampler.confidence or FOR_RIDGE):
-        reason = f"It stopped there because the oracle is confident: it got {share:.0%} of its closest calls right."
+    positions, tally = _run(sampler, pool, most)
+    if tally.reaches(sampler.confidence or FOR_RIDGE):
+        reason = f"It stopped because the oracle is confident: it got {tally.share:.0%} of its closest calls right."
     elif len(positions) == len(pool):
         reason = "The examples ran out before the oracle was confident, so all are kept."
     else:
@@ -77,8 +77,8 @@ def _self_sized(sampler: GeneralBBQ, pool: Pool, most: int) -> Choice:
 
 
 def _budgeted(sampler: GeneralBBQ, pool: Pool, confidence: float) -> Choice:
-    positions, share = _run(sampler, pool, int(sampler.budget or 0))
-    if share - 0.5 >= FAR_SHORT * (confidence - 0.5):
+    positions, tally = _run(sampler, pool, int(sampler.budget or 0))
+    if tally.share - 0.5 >= FAR_SHORT * (confidence - 0.5):
         return Choice(positions, sampler, "It stopped at its budget.")
     reason = (
         "It stopped at its budget, far short of where the oracle is confident, which may cost accuracy. "

@@ -8,7 +8,7 @@ import math
 import torch
 from torch import Tensor
 
-from torch_unlearn.core.confidence import CloseCalls
+from torch_unlearn.core.confidence import Tally
 from torch_unlearn.core.samplers.rankers import Ranker
 from torch_unlearn.core.samplers.subject_stages import Index
 
@@ -30,7 +30,7 @@ class ExampleStages:
     def __init__(self, ranker: Ranker, earlier: list[Tensor], candidates: Index) -> None:
         pool = ranker.pool
         self.ranker, self.core, self.latest = ranker, torch.cat(earlier), earlier[-1]
-        self.candidates, self.stage, self.calls = len(candidates), 0, CloseCalls()
+        self.candidates, self.stage, self.tally = len(candidates), 0, Tally()
         order = torch.from_numpy(candidates).to(pool.device)
         self.ties = order.new_zeros(len(pool)).scatter_(0, order, torch.arange(len(order), device=pool.device))
         # The stage at which each example is next measured.
@@ -54,7 +54,7 @@ class ExampleStages:
 
         self.latest, self.stage = table[:, 0].long(), self.stage + 1
         self.core = torch.cat((self.core, self.latest))
-        self.calls.add(ranker.guesses(self.latest), pool.labels[self.latest])
+        self.tally.add(ranker.guesses(self.latest), pool.labels[self.latest])
         rest = (margins - 2 * table[:, 2].max()).div_(REST_STEP * ranker.cap).clamp_(0, LONGEST_REST)
         due[awake + pool.shard.start] = rest.long() + self.stage
         due[self.latest] = _NEVER

@@ -46,7 +46,7 @@ class GeneralBBQ(BySubject):
         oracle: A regression method in place of ridge, such as `KernelRidge()`.
         subjects: The most subjects in the core: a share, rounded down but at least one, or a count.
         confidence: The share of its closest calls that the oracle must get right before a core stops growing,
-            between 0.5 and 1. By default it follows from the model: 0.65 for ridge, and 0.85 for a network. A fit
+            between 0.5 and 1. By default it follows from the model: 0.65 for ridge, and 0.9 for a network. A fit
             freezes the size that it reached as `budget`. With both, the same stages run until that budget is spent.
 
     Raises:
@@ -100,7 +100,7 @@ class GeneralBBQ(BySubject):
             return stages
         # Neither a stage's size nor the end depends on the size of the pool, which unused examples would change.
         while (count := len(stages.core)) < min(most, len(pool)):
-            if self.sizes_itself and stages.calls.share >= (self.confidence or FOR_RIDGE):
+            if self.sizes_itself and stages.tally.reaches(self.confidence or FOR_RIDGE):
                 break
             stages.query(min(round(GROWTH * max(count, START)), most - count))
         return stages
