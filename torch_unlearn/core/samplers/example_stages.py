@@ -8,7 +8,7 @@ import math
 import torch
 from torch import Tensor
 
-from torch_unlearn.core.confidence import CloseCalls
+from torch_unlearn.core.confidence import Tally
 from torch_unlearn.core.samplers.rankers import Ranker
 from torch_unlearn.core.samplers.rare_labels import RareLabelRanker, has_enough
 from torch_unlearn.core.samplers.subject_stages import Index
@@ -31,7 +31,7 @@ class ExampleStages:
     def __init__(self, ranker: Ranker, earlier: list[Tensor], candidates: Index) -> None:
         pool = ranker.pool
         self.ranker, self.core, self.latest = ranker, torch.cat(earlier), earlier[-1]
-        self.candidates, self.stage, self.calls = len(candidates), 0, CloseCalls()
+        self.candidates, self.stage, self.tally = len(candidates), 0, Tally()
         order = torch.from_numpy(candidates).to(pool.device)
         self.ties = order.new_zeros(len(pool)).scatter_(0, order, torch.arange(len(order), device=pool.device))
         # The stage at which each example is next measured.
@@ -40,7 +40,7 @@ class ExampleStages:
     def is_enough(self, confidence: float) -> bool:
         """Whether a core that sizes itself may stop."""
         labels = self.ranker.pool.labels
-        return self.calls.share >= confidence if labels.ndim == 1 else has_enough(labels[self.core])
+        return self.tally.reaches(confidence) if labels.ndim == 1 else has_enough(labels[self.core])
 
     def query(self, size: int) -> None:
         """Add a stage of `size` examples, or of as many as are left."""
@@ -61,7 +61,7 @@ class ExampleStages:
         self.latest, self.stage = table[:, 0].long(), self.stage + 1
         self.core = torch.cat((self.core, self.latest))
         if not isinstance(ranker, RareLabelRanker):
-            self.calls.add(ranker.guesses(self.latest), pool.labels[self.latest])
+            self.tally.add(ranker.guesses(self.latest), pool.labels[self.latest])
         rest = (margins - 2 * table[:, 2].max()).div_(REST_STEP * ranker.cap).clamp_(0, LONGEST_REST)
         due[awake + pool.shard.start] = rest.long() + self.stage
         due[self.latest] = _NEVER

@@ -50,7 +50,7 @@ class GeneralBBQ(BySubject):
         oracle: A regression method in place of ridge, such as `KernelRidge()`.
         subjects: The most subjects in the core: a share, rounded down but at least one, or a count.
         confidence: The share of its closest calls that the oracle must get right before a core stops growing,
-            between 0.5 and 1. By default it follows from the model: 0.65 for ridge, and 0.85 for a network. A fit
+            between 0.5 and 1. By default it follows from the model: 0.65 for ridge, and 0.9 for a network. A fit
             freezes the size that it reached as `budget`. With both, the same stages run until that budget is spent.
 
     Raises:
