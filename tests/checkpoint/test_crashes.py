@@ -1,83 +1,91 @@
 import errno
-import itertools
-import multiprocessing
 import os
-import shutil
-import sqlite3
 from pathlib import Path
 
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
+from safetensors.torch import load_file
+from torch.utils.data import Subset
 
 from tests import helpers as h
-from torch_unlearn import LinearProbe, PendingError, UnlearningDataModule, export_checkpoint, unlearn_checkpoint
+from tests.crashes import FORK, killed_at_each_sync
+from torch_unlearn import (
+    LinearProbe,
+    PendingError,
+    UnlearningDataModule,
+    export_checkpoint,
+    reselect_checkpoint,
+    unlearn_checkpoint,
+)
 from torch_unlearn.checkpoint.status import status
 from torch_unlearn.store import checkpoints
 
 CKPT = "run/model.ckpt"
-FORK = multiprocessing.get_context("fork")
+EXPORT = "run/model.safetensors"
 
 
-def build(kind):
+def build(kind, root="run"):
     model = h.Net() if kind == "network" else LinearProbe(None, 3)
     return (
-        h.trainer(callbacks=[ModelCheckpoint(save_last=True)], max_epochs=1),
+        h.trainer(root, callbacks=[ModelCheckpoint(save_last=True)], max_epochs=1),
         model,
         UnlearningDataModule(h.vectors(), batch_size=8, ledger="run/unlearning.sqlite"),
     )
 
 
-def forget_and_die(kind, request, step):
-    """Die at the given call of those that make something durable."""
-    calls = itertools.count()
-
-    def tick():
-        if next(calls) == step:
-            os._exit(9)
-
-    def connect(*args, real=sqlite3.connect, **options):
-        db = real(*args, **options)
-        db.set_trace_callback(lambda statement: statement == "COMMIT" and tick())
-        return db
-
-    sqlite3.connect, os.fsync = connect, lambda _: tick()
-    unlearn_checkpoint(CKPT, request, lambda: build(kind))
-    os._exit(0)
+def fit_and_export(kind):
+    trainer, model, data = build(kind)
+    trainer.fit(model, data)
+    trainer.save_checkpoint(CKPT)
+    export_checkpoint(CKPT, EXPORT)
+    return model, data
 
 
 @pytest.mark.parametrize("kind", ["probe", "network"])
 def test_killed_at_each_step_the_next_call_completes_the_request(kind):
-    trainer, model, data = build(kind)
-    trainer.fit(model, data)
-    trainer.save_checkpoint(CKPT)
-    export_checkpoint(CKPT, "run/model.safetensors")
-    shutil.copytree("run", "before")
-    old, request, mark = (
-        h.copy_state(model),
-        data.queried_indices[:9],
-        data.state_dict()["fingerprints"][0].numpy().tobytes(),
-    )
-    old_export = Path("run/model.safetensors").read_bytes()
-    data.unlearn(request)
-    for step in itertools.count():
-        shutil.rmtree("run")
-        shutil.copytree("before", "run")
-        child = FORK.Process(target=forget_and_die, args=(kind, request, step))
-        child.start()
-        child.join()
-        assert child.exitcode in (0, 9)
+    old, data = fit_and_export(kind)
+    request, old_export = data.queried_indices[:9], Path(EXPORT).read_bytes()
+    mark = data.state_dict()["fingerprints"][0].numpy().tobytes()
+    survivors = data.queried_indices[9:]
+    trainer, new, _ = build(kind, "fresh")
+    trainer.fit(new, UnlearningDataModule(Subset(h.vectors(), survivors), ids=survivors, batch_size=8, ledger="new.db"))
+    for _ in killed_at_each_sync(lambda: unlearn_checkpoint(CKPT, request, lambda: build(kind))):
         for path in (CKPT, "run/checkpoints/last.ckpt"):
-            assert h.same(h.weights(path), old) or h.same(h.weights(path), model)
+            assert h.same(h.weights(path), old) or h.same(h.weights(path), new)
         recorded = status("run")[0]["requests"]
         assert not (recorded and recorded[0]["done"] and h.holders(mark, "run"))
         assert unlearn_checkpoint(CKPT, [] if recorded else request, lambda: build(kind)).done
-        assert all(h.same(h.weights(path), model) for path in Path("run").rglob("*.ckpt"))
+        assert all(h.same(h.weights(path), new) for path in Path("run").rglob("*.ckpt"))
         assert not h.holders(mark, "run") and not list(Path("run").rglob(".*"))
-        assert status("run")[0]["requests"][0]["done"] and Path("run/model.safetensors").read_bytes() != old_export
-        if child.exitcode == 0:
-            break
-    assert step > 10
+        assert status("run")[0]["requests"][0]["done"] and Path(EXPORT).read_bytes() != old_export
+
+
+@pytest.mark.parametrize("kind", ["probe", "network"])
+def test_killed_at_each_step_a_reselection_is_pending_or_whole_and_can_be_repeated(kind):
+    old, data = fit_and_export(kind)
+    erased = data.queried_indices[:9]
+    data.unlearn(erased)
+    survivors = sorted(set(range(120)) - set(erased))
+    trainer, new, _ = build(kind, "fresh")
+    trainer.fit(new, UnlearningDataModule(Subset(h.vectors(), survivors), ids=survivors, batch_size=8, ledger="new.db"))
+
+    def reselect():
+        reselect_checkpoint(CKPT, lambda: build(kind))
+
+    def files_that_are(model):
+        weight = model.state_dict()[name := "head.weight" if kind == "probe" else "layers.0.weight"]
+        states = [*map(h.weights, Path("run").rglob("*.ckpt")), load_file(EXPORT)]
+        return {torch.equal(state[name], weight) for state in states}
+
+    for _ in killed_at_each_sync(reselect):
+        # Any request may finish it, but none may call it done while a file has the old model.
+        unlearn_checkpoint(CKPT, [], lambda: build(kind))
+        *_, last = status("run")[0]["requests"]
+        assert not last["done"] or files_that_are(new if last["action"] == "reselect" else old) == {True}
+        reselect()
+        assert files_that_are(new) == {True} and not list(Path("run").rglob(".*"))
+        assert all(request["done"] for request in status("run")[0]["requests"])
 
 
 def test_with_the_disk_full_the_old_checkpoint_stays_whole(monkeypatch):

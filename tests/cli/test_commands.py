@@ -1,24 +1,8 @@
-import json
 from pathlib import Path
 
-import pytest
-
 from tests import helpers as h
-from torch_unlearn.cli.main import main
 
 CKPT = "run/model.ckpt"
-
-
-@pytest.fixture
-def run(capsys):
-    def call(*arguments, code=0):
-        capsys.readouterr()
-        assert main(list(map(str, arguments))) == code
-        out, err = capsys.readouterr()
-        assert "Traceback" not in err
-        return json.loads(out) if "--json" in arguments else out + err
-
-    return call
 
 
 def test_the_demo(run):

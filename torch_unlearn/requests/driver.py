@@ -132,7 +132,7 @@ class Driver:
         self._targets = Targets(self.index, self.record, self.splits, request)
         self._entry = self._targets.entry
         cores = reporting.stored_cores(self._survey, self.index.cores.of(self.record))
-        reporting.mark_known_contents(self._entry, cores)
+        self._targets.add_what_is_known_of(cores)
         self._plan = self._planner.plan(self.record, self._entry, self.must_refit)
         self._receipt = reporting.first_receipt(self._targets, cores, self._plan)
         return self._plan.record if self._plan.needs_refit else None
@@ -211,7 +211,7 @@ class Driver:
         if pending and redaction.has_documents(index):
             redacted = redaction.redact_documents(index, list(pending.values()), self.record, plan.record)
             self._receipt.redacted = list(map(str, redacted))
-        done = [number for number, entry in pending.items() if not (entry and plan.blockers(entry))]
+        done = [number for number, entry in pending.items() if plan.completes(entry)]
         if not (done or changed or plan.needs_refit or self._receipt.skipped):
             return
         with index.ledger.transaction():

@@ -49,7 +49,7 @@ class Evidence:
         digests = {
             link.other.id: self.ledger.digest([name, loose_form(key(name))], link.other.name, kind)
             for link in self.links
-            if (link.ids if kind == "id" else link.subjects)
+            if link.match(kind)
         }
         causes_by_request: dict[int, Digests] = {}
         in_force = []

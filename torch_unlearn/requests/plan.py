@@ -8,6 +8,7 @@ from enum import Enum
 from pathlib import Path
 
 from torch_unlearn.errors import UnlearningError
+from torch_unlearn.store import files
 from torch_unlearn.store.cores import Core
 from torch_unlearn.store.finding import belongs_to_a_copy
 from torch_unlearn.store.headers import EXPORT, read_header
@@ -48,6 +49,15 @@ class Step:
         erased = entry.seen_from(self.core.scope, self.core.selection)
         return bool(erased.holds(self.core.table).any() or erased.doubt(self.core.table))
 
+    def blocks(self, entry: Entry) -> bool:
+        """Whether the file may still hold such an example after the step. An empty request answers for all."""
+        if self.reason is None or not entry:
+            return self.reason is not None
+        if self.core is None or self.action is Action.BLOCKED:
+            return self.concerns(entry)
+        erased, table = entry.seen_from(self.core.scope, self.core.selection), self.core.table
+        return erased.doubt(table[~erased.holds(table)]) is not None
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -57,19 +67,25 @@ class Plan:
         record: The model's record without the erased examples.
         needs_refit: Whether the model must be fitted again.
         clean: The keys of the cores that hold nothing erased.
+        unfinished: The pending reselections whose model is in no file, and must be made again.
     """
 
     record: RunRecord
     needs_refit: bool
     steps: tuple[Step, ...]
     clean: frozenset[str]
+    unfinished: frozenset[str]
 
     def having(self, *actions: Action) -> list[Step]:
         return [step for step in self.steps if step.action in actions]
 
+    def completes(self, entry: Entry) -> bool:
+        """Whether a pending request or reselection is done once the steps are taken."""
+        return not self.blockers(entry) if entry else entry.selection not in self.unfinished
+
     def blockers(self, entry: Entry) -> list[str]:
-        """Why a request stays pending. An empty one answers for all."""
-        return [step.reason for step in self.steps if step.reason and (not entry or step.concerns(entry))]
+        """Why a request stays pending."""
+        return [step.reason for step in self.steps if step.reason and step.blocks(entry)]
 
 
 def verdict(survey: Survey, file: TrackedFile, entry: Entry) -> tuple[bool, Doubt | None]:
@@ -112,14 +128,14 @@ class Planner:
         needs_refit = must_refit or (bool(holds.any()) and not self._has_newer_model(record))
         self._has_model = needs_refit or is_refitted
         self._expects_top_k = needs_refit and bool(surviving.manifest.ids)
-        self._outdated = self._find_outdated(present)
+        self._outdated, unfinished = self._find_outdated(present)
 
         steps = [self._step(file) for file in present]
         steps += [Step(file, self._cores.get(file.core), Action.MISSING) for file in self.survey.missing]
         steps += [self._unreadable(file) for file in self.survey.unreadable]
         clean = {key for key, found in self._verdicts.items() if found == (False, None)}
         clean |= set() if erased.doubt(own.table[~holds]) else {surviving.core_key}
-        return Plan(surviving, needs_refit, tuple(steps), frozenset(clean))
+        return Plan(surviving, needs_refit, tuple(steps), frozenset(clean), frozenset(unfinished))
 
     def _verdict(self, file: TrackedFile) -> tuple[bool, Doubt | None]:
         if file.core not in self._verdicts:
@@ -132,17 +148,17 @@ class Planner:
             return False
         return self._source(self.survey.present[self.target], record.generation + 1) is not None
 
-    def _find_outdated(self, present: list[TrackedFile]) -> dict[TrackedFile, int]:
-        """The files that an unfinished reselection has yet to replace, with the generation that it made."""
-        outdated = {}
-        for entry in self.survey.index.ledger.pending().values():
-            run, _, number = entry.selection.partition(":")
-            for file in present if not entry and run else ():
-                is_older = file.run == run and file.generation < int(number)
-                is_wanted = is_older and (not file.is_copy or file.path == self.target)
-                if is_wanted and (self._takes_model(file, int(number)) or self._source(file, int(number))):
-                    outdated[file] = int(number)
-        return outdated
+    def _find_outdated(self, present: list[TrackedFile]) -> tuple[dict[TrackedFile, int], set[str]]:
+        """The files that a pending reselection can replace, with its generation, and the reselections that cannot."""
+        outdated, unfinished = {}, set()
+        own = [file for file in present if not file.is_copy or file.path == self.target]
+        for selection, run, generation in self.survey.index.ledger.pending_reselections():
+            for file in (file for file in own if file.run == run and file.generation < generation):
+                if self._takes_model(file, generation) or self._source(file, generation):
+                    outdated[file] = generation
+                else:
+                    unfinished.add(selection)
+        return outdated, unfinished
 
     def _takes_model(self, file: TrackedFile, generation: int) -> bool:
         return self._has_model and file.run == self._record.run and generation <= self._record.generation
@@ -237,9 +253,7 @@ def copied_folders(survey: Survey, target: Path) -> tuple[Path, Path] | None:
     root = survey.index.roots().get(own.run)
     siblings: Collection[Path] = [file.path for file in survey.present.values() if file.run == own.run]
     for twin in (path for path in siblings if path != target and path.name == target.name):
-        original, copy = twin, target
-        while original.name == copy.name:
-            original, copy = original.parent, copy.parent
+        original, copy = files.differing_folders(twin, target)
         if root is None or not root.is_relative_to(original) or copy.is_relative_to(original):
             continue
         inside = [path for path in siblings if path.is_relative_to(original) and not survey.present[path].is_copy]

@@ -19,7 +19,7 @@ def has_documents(index: FileIndex) -> bool:
 def redact_documents(index: FileIndex, entries: Sequence[Entry], before: RunRecord, after: RunRecord) -> list[Path]:
     """Redact the names that `entries` erase and the classes that the core has lost. Return the files that changed."""
     ledger = index.ledger
-    related = {link.other.id for link in reach(ledger, Scope.of(after))}
+    related = {link.other.id for link in reach(ledger, Scope.of(after)) if link.overlaps}
     numbered = set(index.class_digests(after.run).tolist())
 
     def is_lost_class(name: Id) -> bool:

@@ -10,7 +10,7 @@ from torch_unlearn.core.receipt import Capacity, Outcome, Receipt
 from torch_unlearn.requests.plan import Action, Plan
 from torch_unlearn.requests.targets import Targets
 from torch_unlearn.store.cores import Core
-from torch_unlearn.store.marks import CONTENT, EVERYWHERE, ID, NAMES, SUBJECT, Entry, ErasedSet, Kind, is_in, make_marks
+from torch_unlearn.store.marks import CONTENT, EVERYWHERE, ID, Entry, ErasedSet, is_in
 from torch_unlearn.store.survey import Survey
 
 
@@ -18,15 +18,6 @@ def stored_cores(survey: Survey, own: Core) -> list[Core]:
     """The core of the model at hand, and those of all files, each once."""
     keys = {own.key, *(file.core for file in (*survey.present.values(), *survey.unreadable))}
     return [core for key in keys if (core := survey.index.cores.get(key)) is not None]
-
-
-def mark_known_contents(entry: Entry, cores: Sequence[Core]) -> None:
-    """Add to an entry the contents that other runs' cores know its ids and subjects to have."""
-    for core in (core for core in cores if core.selection != entry.selection):
-        causes = (
-            ErasedSet(entry.marks.get(core.scope, [])).causes(core.table[:, [ID, SUBJECT]], *NAMES).max(1, initial=0)
-        )
-        entry.add(EVERYWHERE, make_marks(Kind.CONTENT, core.table[causes != 0, CONTENT], causes[causes != 0]))
 
 
 def first_receipt(targets: Targets, cores: Sequence[Core], plan: Plan) -> Receipt:

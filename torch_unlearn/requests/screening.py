@@ -2,11 +2,11 @@
 
 import uuid
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from itertools import compress
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from torch_unlearn.errors import UnlearningError
 from torch_unlearn.requests.datasets import DatasetIds, Split
@@ -24,6 +24,7 @@ from torch_unlearn.store.marks import (
     LOOSE_SUBJECT,
     SUBJECT,
     Digests,
+    ErasedSet,
     Kind,
     Mask,
     make_marks,
@@ -47,6 +48,38 @@ def refuse_other_length(ledger: Ledger, record: RunRecord, dataset: DatasetIds |
     return size
 
 
+@dataclass
+class Matches:
+    """For each example of a dataset, what it matches among a ledger's marks.
+
+    Attributes:
+        by_content: The cause of a sure match by content, or 0. Likewise `by_id` and `by_subject`.
+        is_suspect: Whether it has an erased name that may mean someone else. It is left out to be safe.
+        is_noted: Whether its id is marked along with its content, so that there is nothing to learn from it.
+        by_position: For each scope in which ids are this dataset's positions: their digests and causes there.
+    """
+
+    by_content: Digests
+    by_id: Digests
+    by_subject: Digests
+    is_suspect: Mask
+    is_noted: Mask
+    by_position: dict[Scope, tuple[Digests, Digests]] = field(default_factory=dict)
+
+    @property
+    def by_name(self) -> Digests:
+        return _either(self.by_subject, self.by_id)
+
+    @property
+    def erased(self) -> Mask:
+        erased: Mask = (self.by_name != 0) | (self.by_content != 0) | self.is_suspect
+        return erased
+
+
+def _either(first: Digests, second: Digests) -> Digests:
+    return np.where(first != 0, first, second)
+
+
 class Screening:
     """One dataset against a ledger. Nothing is written until `save`.
 
@@ -63,11 +96,7 @@ class Screening:
         self.dataset = split.dataset_ids
         self.sighting = Sighting(index, self.dataset, name, is_named)
         self.address = self.ledger.address(self.ledger.path)
-        count = len(self.dataset.ids)
-        # For each example, the cause of a sure match by id, by subject and by content.
-        self._by_id, self._by_subject, self._by_content = np.zeros((3, count), np.uint64)
-        self._is_marked = np.zeros(count, bool)
-        self._by_position: list[tuple[Scope, Digests, Digests]] = []
+        self._matches: Matches | None = None
 
     def survivors(self, may_read_erased: bool = True) -> Mask:
         """For each example, whether it may be used."""
@@ -76,14 +105,14 @@ class Screening:
             is_redacted |= np.array([subject == ERASED for subject in self.dataset.subjects])
         if not self.ledger.has_erasures():
             return ~is_redacted
-        skipped = is_redacted | (self.known_as_erased() if may_read_erased else self._erased(self._links()))
-        self._read(~skipped)
-        erased = self._erased(self._links())
-        if (skipped & ~erased & ~is_redacted).any():
-            # The ids were erased from another dataset of this name.
-            self._read(skipped & ~erased & ~is_redacted)
-            erased = self._erased(self._links())
-        return ~(erased | is_redacted)
+        skipped = self.known_as_erased() if may_read_erased else self._match().erased
+        self._read(~skipped & ~is_redacted)
+        self._matches = self._match()
+        # Some ids may turn out to have been erased from another dataset of this name.
+        if (spared := skipped & ~self._matches.erased & ~is_redacted).any():
+            self._read(spared)
+            self._matches = self._match()
+        return ~self._matches.erased & ~is_redacted
 
     def known_as_erased(self) -> Mask:
         """The examples whose ids, under this dataset's name, are erased along with their content."""
@@ -100,91 +129,89 @@ class Screening:
         self.sighting.seen.put(indices, self.split.identify(indices, decode=has_format_1))
 
     def _links(self) -> list[Link]:
-        if self.scope is not None:
-            return reach(self.ledger, self.scope)
-        return [link for scope in all_scopes(self.ledger) if (link := self.sighting.link(scope))]
+        """How the dataset stands to each scope of the ledger."""
+        if self.scope is None:
+            return [self.sighting.link(scope) for scope in all_scopes(self.ledger)]
+        known = {link.other: link for link in reach(self.ledger, self.scope)}
+        return [known.get(scope, Link(scope, Match.NO, Match.NO, overlaps=False)) for scope in all_scopes(self.ledger)]
 
-    def _erased(self, links: Sequence[Link]) -> Mask:
+    def _match(self) -> Matches:
         contents = self.ledger.content_digests(self.sighting.seen.contents)
-        self._by_content = self.ledger.erased(EVERYWHERE).causes(contents, Kind.CONTENT)
-        self._by_id[:], self._by_subject[:], self._is_marked[:], self._by_position = 0, 0, False, []
-        erased: Mask = self._by_content != 0
-        known = {link.other: link for link in links}
-        for scope in all_scopes(self.ledger):
-            is_guess = not self.sighting.is_named or scope.name == self.sighting.name
-            if scope in known or is_guess:
-                erased |= self._match(known.get(scope, Link(scope, Match.NO, Match.NO)), scope in known, is_guess)
-        return erased | (self._by_id != 0) | (self._by_subject != 0)
+        by_content = self.ledger.erased(EVERYWHERE).causes(contents, Kind.CONTENT)
+        matches = Matches(by_content, *np.zeros((2, len(contents)), np.uint64), *np.zeros((2, len(contents)), bool))
+        for link in (link for link in self._links() if link or self.sighting.may_be(link.other)):
+            marks = self.ledger.erased(link.other.id)
+            if not len(marks.marks):
+                continue
+            self._match_names(matches, link, marks)
+            if self.scope is None and link.subjects is Match.YES:
+                self._refuse_without_subjects(marks)
+            if self.scope is None and link.overlaps and link.other.positional and link.ids is Match.NO:
+                self._match_positions(matches, link.other, marks)
+        return matches
 
-    def _match(self, link: Link, is_linked: bool, is_guess: bool) -> Mask:
-        """Note the sure matches with a scope's marks, and return those that are left out only to be safe."""
-        scope = link.other
-        marks = self.ledger.erased(scope.id)
-        if not len(marks.marks):
-            return np.zeros(len(self._by_id), bool)
-        table = self.sighting.table(scope.name)
-        by_id, by_subject = marks.causes(table[:, ID], *_IDS), marks.causes(table[:, SUBJECT], *_SUBJECTS)
+    def _match_names(self, matches: Matches, link: Link, marks: ErasedSet) -> None:
+        table = self.sighting.table(link.other.name)
         if link.ids is Match.YES:
-            self._by_id = np.where(by_id != 0, by_id, self._by_id)
-            self._is_marked |= marks.causes(table[:, ID], Kind.ID, Kind.COPY) != 0
+            matches.by_id = _either(marks.causes(table[:, ID], *_IDS), matches.by_id)
+            matches.is_noted |= marks.causes(table[:, ID], Kind.ID, Kind.COPY) != 0
         if link.subjects is Match.YES:
-            self._by_subject = np.where(by_subject != 0, by_subject, self._by_subject)
-            if self.scope is None and self.dataset.subjects is None:
-                self._refuse_without_subjects(marks.unread(Kind.UNREAD_SUBJECT, Kind.SUBJECT))
-        if is_linked and self.scope is None and scope.positional and link.ids is Match.NO:
-            self._match_positions(scope)
+            matches.by_subject = _either(marks.causes(table[:, SUBJECT], *_SUBJECTS), matches.by_subject)
 
-        exact = marks.causes(table[:, [ID, SUBJECT]], *_IDS, *_SUBJECTS, Kind.COPY, Kind.DOUBT) != 0
-        near = marks.causes(table[:, [LOOSE_ID, LOOSE_SUBJECT]], Kind.NEAR) != 0
-        applies = np.array([link.ids, link.subjects], bool)
+        is_exact = marks.causes(table[:, [ID, SUBJECT]], *_IDS, *_SUBJECTS, Kind.COPY, Kind.DOUBT) != 0
+        is_near = marks.causes(table[:, [LOOSE_ID, LOOSE_SUBJECT]], Kind.NEAR) != 0
         # A name of letters is rarely shared by chance, so it stays out even where content cannot confirm the dataset.
-        unsure: Mask = ((exact | near) & (applies | (self.sighting.is_text & is_guess))).any(1)
-        return unsure
+        is_telling = self.sighting.is_text & self.sighting.may_be(link.other)
+        is_linked = np.array([link.ids, link.subjects], bool)
+        matches.is_suspect |= ((is_exact | is_near) & (is_linked | is_telling)).any(1)
 
-    def _refuse_without_subjects(self, unread: NDArray[Any]) -> None:
-        if len(unread):
+    def _refuse_without_subjects(self, marks: ErasedSet) -> None:
+        if self.dataset.subjects is None and len(marks.unread(Kind.UNREAD_SUBJECT, Kind.SUBJECT)):
             raise UnlearningError(
                 f"{self.ledger.path} has erased subjects, and without `subjects` their examples cannot be left out. "
                 "Pass `subjects` to the DataModule or, in a config, to the ImageFolder."
             )
 
-    def _match_positions(self, scope: Scope) -> None:
+    def _match_positions(self, matches: Matches, scope: Scope, marks: ErasedSet) -> None:
         """Positions that were erased without their content can be found only while the order is the same."""
-        marks = self.ledger.erased(scope.id)
         if self.sighting.has_order_of(scope):
-            positions = self.ledger.digest(range(len(self._by_id)), scope.name, "id")
+            positions = self.ledger.digest(range(len(self.dataset.ids)), scope.name, "id")
             causes = marks.causes(positions, *_IDS)
-            self._by_id = np.where(causes != 0, causes, self._by_id)
-            self._by_position.append((scope, positions, causes))
+            matches.by_id = _either(causes, matches.by_id)
+            matches.by_position[scope] = positions, causes
         elif len(marks.unread(Kind.UNREAD_ID, Kind.ID)):
-            raise layouts.shifted(scope.name, "some were erased without the dataset, whose order has since changed")
+            raise layouts.shifted(scope.name, "some were erased without the dataset, whose order is now unconfirmed")
 
     def save(self) -> Scope:
         """Enter the dataset's scope, and what was learned of erased examples. The caller holds the lock."""
         with self.ledger.transaction():
             scope = self.scope or self._save_scope()
-            self._save_notes(scope)
+            if self._matches is not None:
+                self._save_notes(scope, self._matches)
         return scope
 
     def _save_scope(self) -> Scope:
         links, positional = self._links(), self.dataset.positional
-        for link in links:
-            other, layout = link.other, read_layout(self.ledger, link.other)
-            is_alike = (other.name, other.positional) == (self.sighting.name, positional)
-            has_order = layout is not None and len(layout) == len(self._by_id) and self.sighting.has_order_of(other)
-            if is_alike and link.ids == link.subjects == Match.YES and (has_order or not positional):
-                save_scope(self.ledger, other, [link for link in links if link.ids or link.subjects])
-                return other
-        scope = Scope(uuid.uuid4().hex, self.sighting.name, positional)
+        new = Scope(uuid.uuid4().hex, self.sighting.name, positional)
+        scope = next((link.other for link in links if self._is_same_scope(link)), new)
         save_scope(self.ledger, scope, links, self.sighting.layout if positional else None)
         return scope
 
-    def _save_notes(self, scope: Scope) -> None:
-        contents = self.ledger.content_digests(self.sighting.seen.contents)
-        is_new = (contents != 0) & ~self._is_marked
-        causes = np.where(self._by_subject != 0, self._by_subject, self._by_id)
-        named, owned = is_new & (causes != 0), is_new & (self._by_subject != 0)
-        copies = is_new & ~named & (self._by_content != 0)
+    def _is_same_scope(self, link: Link) -> bool:
+        other = link.other
+        is_alike = (other.name, other.positional) == (self.sighting.name, self.dataset.positional)
+        if not (is_alike and link.ids == link.subjects == Match.YES):
+            return False
+        if not other.positional:
+            return True
+        layout = read_layout(self.ledger, other)
+        return layout is not None and len(layout) == len(self.dataset.ids) and self.sighting.has_order_of(other)
+
+    def _save_notes(self, scope: Scope, matches: Matches) -> None:
+        contents, causes = self.ledger.content_digests(self.sighting.seen.contents), matches.by_name
+        is_new = (contents != 0) & ~matches.is_noted
+        named, owned = is_new & (causes != 0), is_new & (matches.by_subject != 0)
+        copies = is_new & ~named & (matches.by_content != 0)
         if not (named.any() or copies.any()):
             return
         table = self.sighting.table(scope.name)
@@ -195,10 +222,10 @@ class Screening:
 
         ids, subjects = names(self.dataset.ids, ID, named), names(self.dataset.subjects or [], SUBJECT, owned)
         # A content that is marked already must not be marked again, or its surviving copies would count as erased.
-        unmarked = np.where(self._by_content == 0, contents, np.uint64(0))
+        unmarked = np.where(matches.by_content == 0, contents, np.uint64(0))
         entry = make_entry(self.ledger, scope, "", ids, subjects, unmarked[named, None])
-        entry.add(scope.id, make_marks(Kind.COPY, table[copies, ID], self._by_content[copies]))
-        for other, positions, of_positions in self._by_position:
+        entry.add(scope.id, make_marks(Kind.COPY, table[copies, ID], matches.by_content[copies]))
+        for other, (positions, of_positions) in matches.by_position.items():
             met = named & (of_positions != 0)
             entry.add(other.id, make_marks(Kind.ID, positions[met], of_positions[met]))
         self.ledger.log(NOTE, scope.id, entry, {})

@@ -3,14 +3,17 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import compress
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from torch_unlearn.core.ids import Id, key, keys
 from torch_unlearn.errors import UnlearningError, some
 from torch_unlearn.requests.datasets import Split
 from torch_unlearn.requests.parse import Request, refuse_mixed_up, refuse_near_misses
 from torch_unlearn.store import layouts
+from torch_unlearn.store.cores import Core
 from torch_unlearn.store.index import FileIndex
 from torch_unlearn.store.ledger import Ledger
 from torch_unlearn.store.marks import (
@@ -21,6 +24,7 @@ from torch_unlearn.store.marks import (
     SUBJECT,
     Digests,
     Entry,
+    ErasedSet,
     Kind,
     Mask,
     causes_of,
@@ -28,7 +32,7 @@ from torch_unlearn.store.marks import (
     make_marks,
 )
 from torch_unlearn.store.record import RunRecord
-from torch_unlearn.store.scopes import Match, Scope, loose_digests, reach, read_layout
+from torch_unlearn.store.scopes import Match, Scope, all_scopes, loose_digests, reach, read_layout
 
 
 @dataclass
@@ -55,20 +59,20 @@ def make_entry(ledger: Ledger, scope: Scope, selection: str, ids: Names, subject
     for column in contents.T:
         entry.add(EVERYWHERE, make_marks(Kind.CONTENT, column, ids.causes))
     for link in reach(ledger, scope):
-        for what, part, match, read, unread in (
-            ("id", ids, link.ids, Kind.ID, Kind.UNREAD_ID),
-            ("subject", subjects, link.subjects, Kind.SUBJECT, Kind.UNREAD_SUBJECT),
+        for what, part, read, unread in (
+            ("id", ids, Kind.ID, Kind.UNREAD_ID),
+            ("subject", subjects, Kind.SUBJECT, Kind.UNREAD_SUBJECT),
         ):
             if not part.names:
                 continue
-            other, causes = link.other, part.causes
-            if match is Match.NO:
+            other, match, causes = link.other, link.match(what), part.causes
+            if match is not Match.NO:
+                digests = part.digests if other.name == scope.name else ledger.digest(part.names, other.name, what)
+                kinds = np.where(part.is_read, read, unread) if match is Match.YES else Kind.DOUBT
+                entry.add(other.id, make_marks(kinds, digests, causes))
+            elif link.overlaps:
                 marks = make_marks(np.where(part.is_read, Kind.FOREIGN, Kind.UNREAD_FOREIGN), causes, causes)
                 entry.add(other.id, marks if part is subjects else marks[~is_in(marks["cause"], subjects.causes)])
-                continue
-            digests = part.digests if other.name == scope.name else ledger.digest(part.names, other.name, what)
-            kinds = np.where(part.is_read, read, unread) if match is Match.YES else Kind.DOUBT
-            entry.add(other.id, make_marks(kinds, digests, causes))
             if match is Match.YES and part.is_unchecked.any() and (part is subjects or not scope.positional):
                 unchecked = list(compress(part.names, part.is_unchecked))
                 loose = loose_digests(ledger, unchecked, digests[part.is_unchecked], other.name, what)
@@ -89,6 +93,7 @@ class Targets:
 
     def __init__(self, index: FileIndex, record: RunRecord, splits: Sequence[Split], request: Request) -> None:
         self.ledger, self.record, self.splits, self.request = index.ledger, record, splits, request
+        self.cores = index.cores
         self.scope, self.table = Scope.of(record), index.cores.of(record).table
         self._model_ids = record.manifest.ids + record.validation.ids
         self._model_subjects = (record.manifest.subjects or []) + (record.validation.subjects or [])
@@ -209,6 +214,26 @@ class Targets:
             self._add_ids({self._model_ids[row]: cause_of[int(self.table[row, CONTENT])] for row in rows})
             self.ids.is_read[len(self.contents) :] = True
             self.contents = np.pad(self.contents, ((0, len(self.ids.names) - len(self.contents)), (0, 0)))
+
+    def add_what_is_known_of(self, cores: Sequence[Core]) -> None:
+        """Mark the contents that other runs' cores know the ids and subjects to have."""
+        for core in (core for core in cores if core.selection != self.entry.selection):
+            marks, contents = ErasedSet(self.entry.marks.get(core.scope, [])), core.table[:, CONTENT]
+            causes = marks.causes(core.table[:, [ID, SUBJECT]], *NAMES).max(1, initial=0)
+            self.entry.add(EVERYWHERE, make_marks(Kind.CONTENT, contents[causes != 0], causes[causes != 0]))
+            if self.request.ids and self.splits and not contents.any():
+                self._doubt_renamed(core, marks.of(Kind.ID, Kind.UNREAD_ID))
+
+    def _doubt_renamed(self, core: Core, marks: NDArray[Any]) -> None:
+        """A core of format 1 has no contents. Any id of its that the dataset lacks may be an erased one's old id."""
+        is_named = is_in(marks["cause"], self.ids.causes[: len(self.request.ids)])
+        causes = marks["cause"][is_named & ~is_in(marks["digest"], core.table[:, ID])]
+        if len(causes):
+            (name,) = (scope.name for scope in all_scopes(self.ledger) if scope.id == core.scope)
+            known = self.ledger.digest((id_ for split in self.splits for id_ in split.dataset_ids.ids), name, "id")
+            is_erased = self.cores.erased_since_clean(core).holds(core.table)
+            if not is_in(core.table[~is_erased, ID], known).all():
+                self.entry.add(core.scope, make_marks(Kind.FOREIGN, causes, causes))
 
     def references(self) -> dict[str, Digests]:
         """The causes that each reference is for. None at all stands for the whole request."""

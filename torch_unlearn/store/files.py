@@ -41,6 +41,13 @@ def joined(folder: Path, way: str) -> Path:
     return Path(os.path.normpath(folder / way))
 
 
+def differing_folders(first: Path, second: Path) -> tuple[Path, Path]:
+    """Two paths without the end that they share: the folder that was moved or copied, and where it went."""
+    while first.name and first.name == second.name:
+        first, second = first.parent, second.parent
+    return first, second
+
+
 def signature(content: BinaryIO) -> str:
     """A short text that tells one version of a file from another."""
     content.seek(0)

@@ -108,6 +108,13 @@ class Ledger(Database):
                 entry.add(scope, np.frombuffer(blob, MARK))
         return entries
 
+    def pending_reselections(self) -> list[tuple[str, str, int]]:
+        """The selection, the run and the generation of each reselection that is not done."""
+        rows = self.query(
+            "SELECT selection FROM requests INDEXED BY unfinished WHERE done IS NULL AND action = 'reselect'"
+        )
+        return [(text, text.partition(":")[0], int(text.partition(":")[2] or 0)) for (text,) in rows]
+
     def complete(self, numbers: Sequence[int]) -> None:
         with self.transaction() as db:
             db.executemany("UPDATE requests SET done = ? WHERE number = ?", [(now(), number) for number in numbers])

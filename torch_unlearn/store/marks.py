@@ -52,8 +52,8 @@ class Doubt(Enum):
     """Why it is unknown whether a model holds an erased example."""
 
     UNCONFIRMED = (
-        "its dataset has the same default name and other content, as after a change of preprocessing. If it is the "
-        "same data, send the request to that file too. If not, readmit the names there"
+        "its dataset has that name too, and no content confirms that it means the same, as after a change of "
+        "preprocessing. If it does, send the request to that file too. If not, readmit the name there"
     )
     NO_SUBJECTS = "its run was given no subjects, so the request must be repeated with the dataset"
     OTHER_NAMES = "its run knows the examples by other ids, so the request must be repeated with the dataset"

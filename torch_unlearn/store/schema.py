@@ -17,7 +17,7 @@ TABLES = (
     "CREATE TABLE scopes (id TEXT PRIMARY KEY, name TEXT NOT NULL, positional INTEGER NOT NULL, layout BLOB)",
     """CREATE TABLE links (
         scope TEXT NOT NULL, other TEXT NOT NULL, ids INTEGER NOT NULL, subjects INTEGER NOT NULL,
-        PRIMARY KEY (scope, other))""",
+        overlaps INTEGER NOT NULL, PRIMARY KEY (scope, other))""",
     """CREATE TABLE cores (
         key TEXT PRIMARY KEY, scope TEXT NOT NULL, selection TEXT NOT NULL, size INTEGER NOT NULL,
         selected INTEGER NOT NULL, digests BLOB NOT NULL)""",

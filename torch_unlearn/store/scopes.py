@@ -37,11 +37,23 @@ class Scope:
 
 @dataclass(frozen=True)
 class Link:
-    """Another scope that has, or may have, some of the same examples."""
+    """How a scope stands to another.
+
+    Attributes:
+        overlaps: Whether they have, or may have, some of the same examples, under whichever names.
+    """
 
     other: Scope
     ids: Match
     subjects: Match
+    overlaps: bool = True
+
+    def __bool__(self) -> bool:
+        return bool(self.overlaps or self.ids or self.subjects)
+
+    def match(self, kind: str) -> Match:
+        """The match of an "id" or a "subject"."""
+        return self.ids if kind == "id" else self.subjects
 
 
 def all_scopes(ledger: Ledger) -> list[Scope]:
@@ -50,11 +62,13 @@ def all_scopes(ledger: Ledger) -> list[Scope]:
 
 def reach(ledger: Ledger, scope: Scope) -> list[Link]:
     """The scopes that a request in `scope` concerns, itself first."""
-    rows = ledger.query(
-        "SELECT id, name, positional, ids, subjects FROM links JOIN scopes ON other = id WHERE scope = ?", scope.id
-    )
-    links = [Link(Scope(id_, name, bool(flag)), Match(ids), Match(subjects)) for id_, name, flag, ids, subjects in rows]
-    return [Link(scope, Match.YES, Match.YES), *links]
+    links = [Link(scope, Match.YES, Match.YES)]
+    for id_, name, positional, ids, subjects, overlaps in ledger.query(
+        "SELECT id, name, positional, ids, subjects, overlaps FROM links JOIN scopes ON other = id WHERE scope = ?",
+        scope.id,
+    ):
+        links.append(Link(Scope(id_, name, bool(positional)), Match(ids), Match(subjects), bool(overlaps)))
+    return links
 
 
 def read_layout(ledger: Ledger, scope: Scope) -> Layout | None:
@@ -63,13 +77,18 @@ def read_layout(ledger: Ledger, scope: Scope) -> Layout | None:
 
 
 def save_scope(ledger: Ledger, scope: Scope, links: Sequence[Link] = (), layout: Layout | None = None) -> None:
-    """Enter a scope, unless it is there, and its links."""
+    """Enter a scope, unless it is there, and its links. What was once confirmed stays so."""
     row = (scope.id, scope.name, scope.positional, None if layout is None else layout.tobytes())
     with ledger.transaction() as db:
         db.execute("INSERT OR IGNORE INTO scopes VALUES (?, ?, ?, ?)", row)
-        for link in (link for link in links if link.other != scope):
+        for link in (link for link in links if link and link.other != scope):
             for pair in ((scope.id, link.other.id), (link.other.id, scope.id)):
-                db.execute("REPLACE INTO links VALUES (?, ?, ?, ?)", (*pair, link.ids, link.subjects))
+                db.execute(
+                    "INSERT INTO links VALUES (?, ?, ?, ?, ?) ON CONFLICT (scope, other) DO UPDATE SET "
+                    "ids = MAX(ids, excluded.ids), subjects = MAX(subjects, excluded.subjects), "
+                    "overlaps = MAX(overlaps, excluded.overlaps)",
+                    (*pair, link.ids, link.subjects, link.overlaps),
+                )
 
 
 def loose_digests(ledger: Ledger, names: Sequence[Id], exact: Digests, dataset: str, kind: str) -> Digests:

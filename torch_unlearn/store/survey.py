@@ -43,10 +43,10 @@ class Survey:
         self._found: list[TrackedFile] = []
         self._check_tracked()
 
-        nearby = {file.path.parent for file in self._tracked} | ({target[0].parent} if target else set())
+        nearby = {file.path.parent for file in self._tracked} | (self._folders_around(*target) if target else set())
         data_folders = {state for (state,) in index.ledger.query("SELECT digest FROM data_folders")}
         walk = Walk([index.folder, *index.roots().values(), *folders], nearby, data_folders)
-        self.links = {link: link.resolve() for link in walk.links}
+        self.links = {link: Path(os.path.realpath(link)) for link in walk.links}
         if target and target[0] not in self.present:
             self._adopt(*target)
         others = [self._look_at(path) for path in {*walk.files, *self.links.values()} - self.present.keys()]
@@ -70,6 +70,14 @@ class Survey:
                 self.unreadable.append(file)
             if signatures.get(file.path) == file.signature:
                 self.present[file.path] = file
+
+    def _folders_around(self, path: Path, header: Header) -> set[Path]:
+        """A file's folder and, if it has moved away from the ledger, the folders of those that moved with it."""
+        folders, gone = {path.parent}, [file for file in self._tracked if file.path not in self.present]
+        for twin in (file for file in gone if file.signature == header.signature and file.path.name == path.name):
+            old, new = files.differing_folders(twin.path, path)
+            folders |= {(new / file.path.relative_to(old)).parent for file in gone if file.path.is_relative_to(old)}
+        return folders
 
     def _look_at(self, path: Path) -> Path | None:
         """Adopt a file if it is this ledger's. Return its path if it is a model of any ledger."""

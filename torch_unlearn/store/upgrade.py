@@ -49,7 +49,7 @@ def _upgrade_scopes(db: sqlite3.Connection) -> None:
         for other in (other for other_name, other in used if other_name == name and other != layout):
             orders = [np.frombuffer(checks[part], np.uint8) for part in (layout, other) if part in checks]
             same = len(orders) < 2 or layouts.agree(*orders)
-            db.execute("REPLACE INTO links VALUES (?, ?, ?, 2)", (scope, format_1_scope(name, other), 2 * same))
+            db.execute("REPLACE INTO links VALUES (?, ?, ?, 2, 1)", (scope, format_1_scope(name, other), 2 * same))
 
 
 def _upgrade_requests(db: sqlite3.Connection) -> None:
