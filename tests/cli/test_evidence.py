@@ -126,8 +126,8 @@ def test_a_number_that_is_erased_from_one_dataset_and_used_by_another_is_not_pen
     h.saved(name="first", budget=120)[2].unlearn([7])
     h.saved(path="run/other.ckpt", dataset=h.vectors(seed=1), name="second", budget=120, options=BARE)
     assert [erasure_status(path, ids=7)[0]["state"] for path in (CKPT, "run/other.ckpt")] == ["erased", "in use"]
-    with pytest.raises(UnlearningError, match="Pass a checkpoint"):
-        erasure_status("run", ids=7)
+    (found,) = erasure_status("run", ids=7)
+    assert (found["state"], len(found["requests"]), file_names(found["held_by"])) == ("in use", 1, ["other.ckpt"])
 
 
 def test_a_weeks_file_gives_each_name_its_outcome_and_reference(run):

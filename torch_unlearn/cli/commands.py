@@ -18,7 +18,7 @@ _STATES = {
     "erased": "ERASED. No file of the project holds them.",
     "pending": "PENDING. They were erased, and a file still holds them.",
     "readmitted": "READMITTED. Their erasure was undone.",
-    "in use": "NOT ERASED. No request has named them.",
+    "in use": "NOT ERASED. A file holds them, and no request has erased them from its dataset.",
     "unknown": "UNKNOWN. No request has named them, in this spelling, and no file holds them.",
 }
 

@@ -22,6 +22,7 @@ from torch_unlearn.requests.plan import Action, Plan, Planner, copied_folders
 from torch_unlearn.requests.readmission import readmit
 from torch_unlearn.requests.screening import refuse_other_length
 from torch_unlearn.requests.targets import Targets
+from torch_unlearn.store import documents
 from torch_unlearn.store.headers import EXPORT, Header, read_header
 from torch_unlearn.store.index import FileIndex, TrackedFile
 from torch_unlearn.store.marks import Entry
@@ -78,7 +79,7 @@ class Driver:
         with self._lock():
             record = self.on_rank_zero(lambda: self._plan_request(self._parse(indices, ids, subjects, reference)))
             if dry_run:
-                self._report()
+                self._report(self.index.ledger.pending())
                 return self._receipt
             learner = None if record is None else self.get_learner()
             if learner is not None:
@@ -197,20 +198,23 @@ class Driver:
             model = Model(checkpoint, learner.record) if learner and checkpoint else None
             Updater(self._survey, model, learner.best if learner else None).apply(plan)
         self._receipt.replaced = sorted(map(str, written))
-        self._finish(plan, [step.file for step in changing], self._report())
+        pending = self.index.ledger.pending()
+        for path, text in self._report(pending).items():
+            documents.write_text(path, text)
+        self._finish(plan, [step.file for step in changing], pending)
         return self._receipt
 
-    def _report(self) -> dict[int, Entry]:
-        """Complete the receipt, and return the pending requests."""
-        pending = self.index.ledger.pending()
-        reporting.add_files(self._receipt, self._plan, self._survey, [self._entry, *pending.values()])
-        return pending
+    def _report(self, pending: dict[int, Entry]) -> dict[Path, str]:
+        """Complete the receipt, and return the new text of each document that must lose a name."""
+        entries = [self._entry, *pending.values()]
+        reporting.add_files(self._receipt, self._plan, self._survey, entries)
+        texts = redaction.redacted_texts(self.index, entries, self.record, self._plan.record)
+        self._receipt.redacted = list(map(str, texts))
+        return texts
 
     def _finish(self, plan: Plan, changed: list[TrackedFile], pending: dict[int, Entry]) -> None:
+        """Enter what has been done."""
         index = self.index
-        if pending and redaction.has_documents(index):
-            redacted = redaction.redact_documents(index, list(pending.values()), self.record, plan.record)
-            self._receipt.redacted = list(map(str, redacted))
         done = [number for number, entry in pending.items() if plan.completes(entry)]
         if not (done or changed or plan.needs_refit or self._receipt.skipped):
             return

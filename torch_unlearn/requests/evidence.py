@@ -1,14 +1,14 @@
 """What the ledger and the files say of one person or example."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from torch_unlearn.core.ids import Id, key, loose_form
 from torch_unlearn.requests.plan import verdict
 from torch_unlearn.store import files
 from torch_unlearn.store.index import TrackedFile
-from torch_unlearn.store.ledger import NOTE
 from torch_unlearn.store.marks import (
     ID,
     LOOSE_ID,
@@ -18,11 +18,30 @@ from torch_unlearn.store.marks import (
     SUBJECT,
     Digests,
     Entry,
+    ErasedSet,
     Kind,
     is_in,
 )
 from torch_unlearn.store.scopes import all_scopes, reach
 from torch_unlearn.store.survey import Survey
+
+
+class Row(NamedTuple):
+    """The marks that one entry of the ledger made in one scope."""
+
+    request: int
+    scope: str
+    selection: str
+    marks: NDArray[Any]
+
+    def caused_by(self, causes: Digests) -> "Row":
+        return self._replace(marks=self.marks[is_in(self.marks["cause"], causes)])
+
+    def naming(self, exact: int, loose: int) -> "Row":
+        """Only the marks of one name, given the digests of its spelling and of its loose form."""
+        digests, kinds = self.marks["digest"], self.marks["kind"]
+        is_exact = (digests == exact) & np.isin(kinds, [*NAMES, Kind.LIFTED])
+        return self._replace(marks=self.marks[is_exact | ((digests == loose) & (kinds == Kind.NEAR))])
 
 
 class Evidence:
@@ -38,49 +57,39 @@ class Evidence:
         core = own and self.index.cores.get(own.core)
         home = [scope for scope in scopes if core and scope.id == core.scope]
         self.links = reach(self.ledger, home[0]) if home else [reach(self.ledger, scope)[0] for scope in scopes]
+        self.files = [*survey.present.values(), *survey.unreadable]
         self.requests = {request["request"]: request for request in self.ledger.requests()}
-        rows = self.ledger.query(
-            "SELECT request, marks.scope, action, selection, marks FROM marks JOIN requests ON number = request"
-        )
-        self.marks: list[tuple[Any, ...]] = [(*rest, np.frombuffer(blob, MARK)) for *rest, blob in rows]
+        statement = "SELECT request, marks.scope, selection, marks FROM marks JOIN requests ON number = request"
+        self.rows = [
+            Row(request, scope, selection, np.frombuffer(blob, MARK))
+            for request, scope, selection, blob in self.ledger.query(statement)
+        ]
 
     def of(self, kind: str, name: Id) -> dict[str, Any]:
         """The evidence for an "id" or a "subject"."""
-        digests = {
-            link.other.id: self.ledger.digest([name, loose_form(key(name))], link.other.name, kind)
-            for link in self.links
-            if link.match(kind)
-        }
-        causes_by_request: dict[int, Digests] = {}
-        in_force = []
-        for number, scope, _, _, marks in self.marks:
-            if scope in digests:
-                exact, loose = digests[scope]
-                is_near = (marks["digest"] == loose) & (marks["kind"] == Kind.NEAR)
-                own = marks[((marks["digest"] == exact) & np.isin(marks["kind"], [*NAMES, Kind.LIFTED])) | is_near]
-                if len(own):
-                    causes_by_request[number] = own["cause"]
-                    in_force.append(own["cause"][own["kind"] != Kind.LIFTED])
-        causes = np.concatenate([np.zeros(0, np.uint64), *in_force])
-        all_causes = np.concatenate([causes, *causes_by_request.values()])
-        # A selection may have found that an id went with an earlier request, which then stands for it.
-        for number, _, action, _, marks in self.marks if causes_by_request.keys() - self.requests.keys() else ():
-            if action != NOTE and len(found := marks["cause"][is_in(marks["cause"], causes)]):
-                causes_by_request.setdefault(number, found)
+        spellings = [name, loose_form(key(name))]
+        scopes = [link.other for link in self.links if link.match(kind)]
+        digests = {scope.id: self.ledger.digest(spellings, scope.name, kind) for scope in scopes}
+        own = ErasedSet(row.naming(*digests[row.scope]).marks for row in self.rows if row.scope in digests).marks
+        in_force = own["cause"][own["kind"] != Kind.LIFTED]
 
-        requests = [self._request(n, own) for n, own in sorted(causes_by_request.items()) if n in self.requests]
-        held_by = self._held_by(kind, digests, causes)
-        if len(causes):
-            state = "pending" if held_by else "erased"
+        # A cause leads to the request behind a mark, also where a later selection made that mark.
+        rows = [caused for row in self.rows if len((caused := row.caused_by(own["cause"])).marks)]
+        numbers = sorted({row.request for row in rows} & self.requests.keys())
+        pending, in_use = self._holding_erased([row.caused_by(in_force) for row in rows]), self._holding(kind, digests)
+        if pending:
+            state = "pending"
+        elif len(in_force):
+            state = "in use" if in_use else "erased"
         else:
-            state = "readmitted" if requests else "in use" if held_by else "unknown"
+            state = "readmitted" if numbers else "in use" if in_use else "unknown"
         return {
             "kind": kind,
             "name": name,
             "state": state,
-            "requests": requests,
-            "files": self._files(all_causes),
-            "held_by": held_by,
+            "requests": [self._request(number, own["cause"]) for number in numbers],
+            "files": self._files(own["cause"]),
+            "held_by": [str(file.path) for file in dict.fromkeys(pending + in_use)],
         }
 
     def _request(self, number: int, causes: Digests) -> dict[str, Any]:
@@ -100,24 +109,24 @@ class Evidence:
             for name, (became, time) in found.items()
         ]
 
-    def _held_by(self, kind: str, digests: dict[str, Digests], causes: Digests) -> list[str]:
-        """The files that hold the name now, or may."""
-        entries = []
-        for _, scope, _, selection, marks in self.marks if len(causes) else ():
-            entries.append(entry := Entry(selection))
-            entry.add(scope, marks[is_in(marks["cause"], causes)])
-        entries = [entry for entry in entries if entry]
+    def _holding(self, kind: str, digests: dict[str, Digests]) -> list[TrackedFile]:
+        """The files that hold a name, given its digests in each scope."""
+        columns, found = [ID, LOOSE_ID] if kind == "id" else [SUBJECT, LOOSE_SUBJECT], []
+        for file in self.files:
+            core = self.index.cores.get(file.core)
+            if core and core.scope in digests and (core.table[:, columns] == digests[core.scope]).any():
+                found.append(file)
+        return found
+
+    def _holding_erased(self, rows: list[Row]) -> list[TrackedFile]:
+        """The files that hold, or may hold, an example which some marks erase."""
+        entries = [Entry(row.selection, {row.scope: [row.marks]}) for row in rows if len(row.marks)]
 
         def holds(file: TrackedFile) -> bool:
             if (core := self.index.cores.get(file.core)) is None:
-                return bool(entries)
-            columns = core.table[:, [ID, LOOSE_ID] if kind == "id" else [SUBJECT, LOOSE_SUBJECT]]
-            if core.scope in digests and (columns == digests[core.scope]).any():
                 return True
             is_stale, doubt = verdict(self.survey, file, Entry())
-            views = [entry.seen_from(core.scope, core.selection) for entry in entries]
-            return any(
-                (is_stale and view.holds(core.table).any()) or (doubt and view.doubt(core.table)) for view in views
-            )
+            erased = ErasedSet(entry.seen_from(core.scope, core.selection).marks for entry in entries)
+            return bool((is_stale and erased.holds(core.table).any()) or (doubt and erased.doubt(core.table)))
 
-        return [str(file.path) for file in (*self.survey.present.values(), *self.survey.unreadable) if holds(file)]
+        return list(filter(holds, self.files)) if entries else []

@@ -1,8 +1,9 @@
 """Whom a request names, and the checks of its spelling."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate, combinations, groupby
 from typing import Any
 
 from torch_unlearn.core.ids import Id, Lookalikes, as_ids, distinct, key, keys
@@ -44,27 +45,32 @@ def parse_request(
     if isinstance(reference, Mapping):
         renamed = dict(zip(keys(given), keys(of_indices), strict=True))
         request.reference = {renamed.get(key(name), key(name)): text for name, text in reference.items() if text}
-        for name, text in request.reference.items():
-            _check_reference(text, [name])
+        _check_references(request.reference.values(), request)
     elif reference is not None:
-        _check_reference(reference, [*request.subjects, *request.ids])
+        _check_references([reference], request)
         request.reference = reference
     return request
 
 
-def _check_reference(text: object, names: Sequence[Id]) -> None:
-    if not isinstance(text, str) or len(text) > _LONGEST_REFERENCE or not text.isprintable():
-        raise UnlearningError(
-            f"The reference is {text!r:.60}. Nothing was changed: give a line of text of at most "
-            f"{_LONGEST_REFERENCE} characters, such as 'TICKET-17'."
-        )
-    folded = text.casefold()
-    for name in (name.casefold() for name in names if isinstance(name, str) and len(name) > 2):
-        if name in folded and re.search(rf"(?<![^\W_]){re.escape(name)}(?![^\W_])", folded):
+def _check_references(texts: Iterable[object], request: Request) -> None:
+    names = {name.casefold() for name in (*request.ids, *request.subjects) if isinstance(name, str) and len(name) > 2}
+    for text, _ in groupby(texts):
+        if not isinstance(text, str) or len(text) > _LONGEST_REFERENCE or not text.isprintable():
             raise UnlearningError(
-                f"The reference {text!r} holds the name that is to be erased, and the ledger keeps references in "
+                f"The reference is {text!r:.60}. Nothing was changed: give a line of text of at most "
+                f"{_LONGEST_REFERENCE} characters, such as 'TICKET-17'."
+            )
+        if not names.isdisjoint(_runs_of_words(text.casefold())):
+            raise UnlearningError(
+                f"The reference {text!r} holds a name that is to be erased, and the ledger keeps references in "
                 "clear. Nothing was changed: use a ticket number."
             )
+
+
+def _runs_of_words(text: str) -> Iterator[str]:
+    """Each part of a text that cuts no word in two."""
+    cuts = [0, *accumulate(map(len, re.findall(r"[^\W_]+|.", text)))]
+    return (text[start:end] for start, end in combinations(cuts, 2))
 
 
 def _ids_at(indices: list[Id], dataset: DatasetIds | None, positional: bool, size: int | None) -> list[Id]:

@@ -16,8 +16,10 @@ def has_documents(index: FileIndex) -> bool:
     return bool(index.ledger.query("SELECT 1 FROM documents LIMIT 1"))
 
 
-def redact_documents(index: FileIndex, entries: Sequence[Entry], before: RunRecord, after: RunRecord) -> list[Path]:
-    """Redact the names that `entries` erase and the classes that the core has lost. Return the files that changed."""
+def redacted_texts(index: FileIndex, entries: Sequence[Entry], before: RunRecord, after: RunRecord) -> dict[Path, str]:
+    """The new text of each document that has a name which `entries` erase, or a class that the core has lost."""
+    if not has_documents(index):
+        return {}
     ledger = index.ledger
     related = {link.other.id for link in reach(ledger, Scope.of(after)) if link.overlaps}
     numbered = set(index.class_digests(after.run).tolist())
@@ -33,10 +35,11 @@ def redact_documents(index: FileIndex, entries: Sequence[Entry], before: RunReco
         exact, of_loose = ledger.digest([name, loose], dataset, "id" if kind == "id" else "subject").tolist()
         return exact in marked or of_loose in near
 
-    changed = []
+    texts = {}
     for name, scope, dataset in ledger.query("SELECT path, scope, name FROM documents JOIN scopes ON scope = id"):
         erased = ErasedSet(part for entry in entries for part in entry.marks.get(scope, []))
         marked, near = (set(erased.of(*kinds)["digest"].tolist()) for kinds in (NAMES, (Kind.NEAR,)))
-        if documents.redact(path := files.joined(index.folder, name), partial(is_erased, scope, dataset, marked, near)):
-            changed.append(path)
-    return changed
+        path = files.joined(index.folder, name)
+        if (text := documents.without_erased(path, partial(is_erased, scope, dataset, marked, near))) is not None:
+            texts[path] = text
+    return texts

@@ -44,22 +44,20 @@ def write_document(index: FileIndex, path: Path, text: str, record: RunRecord, h
         if has_names:
             with index.ledger.transaction() as db:
                 db.execute("REPLACE INTO documents VALUES (?, ?, ?)", (index.name(path), record.run, record.scope))
-        _write(path, text)
+        write_text(path, text)
 
 
-def _write(path: Path, text: str) -> None:
+def write_text(path: Path, text: str) -> None:
     # A class name from a file name that is not valid UTF-8 holds surrogates.
     files.write(path, io.BytesIO(text.encode(errors="backslashreplace")))
 
 
-def redact(path: Path, is_erased: IsErased) -> bool:
-    """Remove the erased names from a document, and say whether it had any."""
+def without_erased(path: Path, is_erased: IsErased) -> str | None:
+    """The text of a document without its erased names, or None if it has none."""
     if (text := _own_text(path)) is None:
-        return False
+        return None
     redacted = {".yaml": _redact_config, ".json": _redact_report}.get(path.suffix, _redact_page)(text, is_erased)
-    if redacted != text:
-        _write(path, redacted)
-    return redacted != text
+    return None if redacted == text else redacted
 
 
 def _redact_page(text: str, is_erased: IsErased) -> str:

@@ -49,7 +49,8 @@ class Survey:
         self.links = {link: Path(os.path.realpath(link)) for link in walk.links}
         if target and target[0] not in self.present:
             self._adopt(*target)
-        others = [self._look_at(path) for path in {*walk.files, *self.links.values()} - self.present.keys()]
+        unknown = {*walk.files, *self.links.values()} - self.present.keys()
+        others = [self._look_at(path) for path in sorted(unknown) if not files.staging_folder(path)]
         self.links = {link: path for link, path in self.links.items() if path in self.present}
         self._data_folders = walk.new_data_folders([*self.present, *self.links, *filter(None, others)])
 
@@ -128,8 +129,12 @@ class Survey:
         if not (void or self._found or self._data_folders):
             return
         with self.index.ledger.transaction() as db:
+            new_places = {file.signature: file.path for file in self._found}
             for file in void:
                 self.index.untrack(file)
+                if file.signature in new_places and file.path not in self.present:
+                    names = self.index.name(new_places[file.signature]), self.index.name(file.path)
+                    db.execute("UPDATE holders SET path = ? WHERE path = ? AND became IS NULL", names)
             for file in self._found:
                 if file.path in self.records:
                     self.index.cores.save(self.records[file.path])
