@@ -112,6 +112,18 @@ def test_ids_may_be_added_after_an_erasure_by_index(ids, is_live):
     assert left_out(keep_all("second", ids=ids)) == list(range(50))
 
 
+@pytest.mark.parametrize("kind", ["ids", "subjects"])
+def test_names_that_were_erased_unread_may_change_only_once_the_dataset_has_been_seen(kind):
+    names = {"ids": h.names(), "subjects": [f"person{index}" for index in range(120)]}
+    data = h.saved(**names)[2]
+    (outside,), renamed = h.outside(data), names | {kind: [f"new{index}" for index in range(120)]}
+    assert unlearn_checkpoint("run/model.ckpt", **{kind: names[kind][outside]}).done
+    with pytest.raises(UnlearningError, match=f"under other {kind}"):
+        h.fit(**renamed)
+    assert data.unlearn(**{kind: names[kind][outside]}).done
+    assert left_out(keep_all("second", **renamed)) == [outside]
+
+
 def test_changed_ids_leave_out_the_example_and_not_its_old_number():
     keep_all("first", ids=list(range(120))).unlearn(ids=[0, 1])
     second = keep_all("second", ids=list(range(119, -1, -1)))

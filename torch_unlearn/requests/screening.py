@@ -27,6 +27,7 @@ from torch_unlearn.store.marks import (
     ErasedSet,
     Kind,
     Mask,
+    is_in,
     make_marks,
 )
 from torch_unlearn.store.record import RunRecord
@@ -78,6 +79,14 @@ class Matches:
 
 def _either(first: Digests, second: Digests) -> Digests:
     return np.where(first != 0, first, second)
+
+
+def _unrecognisable(what: str, scope: Scope) -> UnlearningError:
+    return UnlearningError(
+        f"This dataset has examples of {scope.name!r} under other {what}. Some {what} were erased from that without "
+        f"the dataset, so they could come back unrecognised. Nothing was changed: pass the same `{what}`, or repeat "
+        "those requests with the dataset as it was. If their records are deleted, readmit them."
+    )
 
 
 class Screening:
@@ -144,10 +153,10 @@ class Screening:
             if not len(marks.marks):
                 continue
             self._match_names(matches, link, marks)
-            if self.scope is None and link.subjects is Match.YES:
-                self._refuse_without_subjects(marks)
-            if self.scope is None and link.overlaps and link.other.positional and link.ids is Match.NO:
-                self._match_positions(matches, link.other, marks)
+            if self.scope is None and link.overlaps:
+                self._check_subjects(link, marks)
+            if self.scope is None and link.overlaps and link.ids is Match.NO:
+                self._match_other_ids(matches, link, marks)
         return matches
 
     def _match_names(self, matches: Matches, link: Link, marks: ErasedSet) -> None:
@@ -165,22 +174,34 @@ class Screening:
         is_linked = np.array([link.ids, link.subjects], bool)
         matches.is_suspect |= ((is_exact | is_near) & (is_linked | is_telling)).any(1)
 
-    def _refuse_without_subjects(self, marks: ErasedSet) -> None:
-        if self.dataset.subjects is None and len(marks.unread(Kind.UNREAD_SUBJECT, Kind.SUBJECT)):
+    def _check_subjects(self, link: Link, marks: ErasedSet) -> None:
+        """A subject that was erased without the dataset can be found only by its name."""
+        if not len(marks.unread(Kind.UNREAD_SUBJECT, Kind.SUBJECT)):
+            return
+        if link.subjects is Match.NO:
+            raise _unrecognisable("subjects", link.other)
+        if link.subjects is Match.YES and self.dataset.subjects is None:
             raise UnlearningError(
                 f"{self.ledger.path} has erased subjects, and without `subjects` their examples cannot be left out. "
                 "Pass `subjects` to the DataModule or, in a config, to the ImageFolder."
             )
 
-    def _match_positions(self, matches: Matches, scope: Scope, marks: ErasedSet) -> None:
-        """Positions that were erased without their content can be found only while the order is the same."""
+    def _match_other_ids(self, matches: Matches, link: Link, marks: ErasedSet) -> None:
+        """An id of another sort that was erased without its content can be found only as a position in one order."""
+        scope = link.other
         if self.sighting.has_order_of(scope):
             positions = self.ledger.digest(range(len(self.dataset.ids)), scope.name, "id")
             causes = marks.causes(positions, *_IDS)
             matches.by_id = _either(causes, matches.by_id)
             matches.by_position[scope] = positions, causes
-        elif len(marks.unread(Kind.UNREAD_ID, Kind.ID)):
+            return
+        unread = marks.unread(Kind.UNREAD_ID, Kind.ID)["cause"]
+        if link.subjects is Match.YES and self.dataset.subjects is not None:
+            unread = unread[~is_in(unread, marks.of(*_SUBJECTS)["cause"])]
+        if len(unread) and scope.positional:
             raise layouts.shifted(scope.name, "some were erased without the dataset, whose order is now unconfirmed")
+        if len(unread):
+            raise _unrecognisable("ids", scope)
 
     def save(self) -> Scope:
         """Enter the dataset's scope, and what was learned of erased examples. The caller holds the lock."""
