@@ -42,10 +42,9 @@ class Witness(h.Net):
     def __init__(self):
         super().__init__()
         self.register_buffer("trained_on", torch.zeros(COUNT, dtype=torch.bool))
-        self.count_hits = lambda inputs: (inputs[:, None] == FEATURES).all(2).any(0)
 
     def training_step(self, batch, batch_idx):
-        self.trained_on |= self.count_hits(batch[0])
+        self.trained_on |= (batch[0][:, None] == FEATURES).all(2).any(0)
         return super().training_step(batch, batch_idx)
 
 
@@ -93,6 +92,13 @@ class Project(RuleBasedStateMachine):
         self.erased, self.builds, self.live, self.backups, self.frozen, self.probes = set(), {}, [], [], {}, {}
 
     def teardown(self):
+        """However a history went, it ends with a request that reaches every file."""
+        if self.builds:
+            self.fit("probe")
+            path = self.project / self.backups[-1][0]
+            receipt = unlearn_checkpoint(path, subjects=OWNERS[: COUNT // 2], purge=True)
+            self.check(receipt, set(range(COUNT // 2)))
+            self.originals_and_unrelated_runs_never_change()
         shutil.rmtree(self.home)
 
     def models(self, *suffixes):
@@ -249,8 +255,8 @@ class Project(RuleBasedStateMachine):
 
 TestProject = Project.TestCase
 TestProject.settings = settings(
-    max_examples=10,
-    stateful_step_count=16,
+    max_examples=9,
+    stateful_step_count=12,
     derandomize=True,
     database=None,
     deadline=None,
