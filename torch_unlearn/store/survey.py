@@ -43,13 +43,14 @@ class Survey:
         self._found: list[TrackedFile] = []
         self._check_tracked()
 
-        nearby = {file.path.parent for file in self._tracked} | ({target[0].parent} if target else set())
+        nearby = {file.path.parent for file in self._tracked} | (self._folders_around(*target) if target else set())
         data_folders = {state for (state,) in index.ledger.query("SELECT digest FROM data_folders")}
         walk = Walk([index.folder, *index.roots().values(), *folders], nearby, data_folders)
-        self.links = {link: link.resolve() for link in walk.links}
+        self.links = {link: Path(os.path.realpath(link)) for link in walk.links}
         if target and target[0] not in self.present:
             self._adopt(*target)
-        others = [self._look_at(path) for path in {*walk.files, *self.links.values()} - self.present.keys()]
+        unknown = {*walk.files, *self.links.values()} - self.present.keys()
+        others = [self._look_at(path) for path in sorted(unknown) if not files.staging_folder(path)]
         self.links = {link: path for link, path in self.links.items() if path in self.present}
         self._data_folders = walk.new_data_folders([*self.present, *self.links, *filter(None, others)])
 
@@ -70,6 +71,14 @@ class Survey:
                 self.unreadable.append(file)
             if signatures.get(file.path) == file.signature:
                 self.present[file.path] = file
+
+    def _folders_around(self, path: Path, header: Header) -> set[Path]:
+        """A file's folder and, if it has moved away from the ledger, the folders of those that moved with it."""
+        folders, gone = {path.parent}, [file for file in self._tracked if file.path not in self.present]
+        for twin in (file for file in gone if file.signature == header.signature and file.path.name == path.name):
+            old, new = files.differing_folders(twin.path, path)
+            folders |= {(new / file.path.relative_to(old)).parent for file in gone if file.path.is_relative_to(old)}
+        return folders
 
     def _look_at(self, path: Path) -> Path | None:
         """Adopt a file if it is this ledger's. Return its path if it is a model of any ledger."""
@@ -120,8 +129,12 @@ class Survey:
         if not (void or self._found or self._data_folders):
             return
         with self.index.ledger.transaction() as db:
+            new_places = {file.signature: file.path for file in self._found}
             for file in void:
                 self.index.untrack(file)
+                if file.signature in new_places and file.path not in self.present:
+                    names = self.index.name(new_places[file.signature]), self.index.name(file.path)
+                    db.execute("UPDATE holders SET path = ? WHERE path = ? AND became IS NULL", names)
             for file in self._found:
                 if file.path in self.records:
                     self.index.cores.save(self.records[file.path])
