@@ -30,7 +30,7 @@ from torch_unlearn.data.encoders import encode
 
 
 def emotion_features(root: Path, cache: Path, model: str = MINILM) -> Split:
-    path = cache / "GoEmotions MiniLM.pt"
+    path = cache / "GoEmotions MiniLM, every label.pt"
     if not path.exists():
         encoder, split = TextEncoder(model), []
         for comments in (GoEmotions(str(root)), GoEmotions(str(root), train=False)):
