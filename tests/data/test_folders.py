@@ -202,7 +202,7 @@ def test_a_file_that_is_opened_lazily_is_opened_by_the_workers_alone():
     [
         ((torch.ones(9), 0), r"'img_0077.jpg' with shape \(9,\) beside others with shape \(8,\)"),
         ((object(), 0), "'img_0077.jpg' cannot be read: An input is a object"),
-        (("text", 0), "'img_0077.jpg' cannot be read: An input is a str"),
+        (("text", 0), r"'img_0077.jpg' with shape \(1024,"),
         (None, "'img_0077.jpg' cannot be read: A row must be"),
     ],
 )
