@@ -39,11 +39,16 @@ class Setting:
     epochs: int
     recipe: networks.Recipe
     kind: type = GeneralBBQ
+    confidence: float | None = None
 
     def __str__(self) -> str:
         names = {None: "self-sized", 1.0: "all rows"}
         core = names.get(self.budget) or f"{self.kind.__name__} {self.budget:.0%}"
+        core += f" at {self.confidence}" if self.confidence else ""
         return f"{self.dataset}, {core}, {self.epochs} epochs"
+
+    def sampler(self, seed: int) -> Any:
+        return self.kind(self.budget, seed) if self.budget else GeneralBBQ(seed=seed, confidence=self.confidence)
 
     def measure(self, data: Data, seed: int) -> tuple[float, float, float]:
         """The accuracy, the core's share and the seconds of training. CIFAR-10 is fine-tuned, on a GPU if any."""
@@ -59,7 +64,7 @@ class Setting:
         module, clock = UnlearningDataModule(**sets, batch_size=networks.BATCH), _Clock()
         options = {"accelerator": "auto" if is_pretrained else "cpu", "devices": 1, "enable_checkpointing": False}
         with tempfile.TemporaryDirectory() as folder:
-            callbacks = [SelectiveSampling(self.kind(self.budget, seed), encoder), clock]
+            callbacks = [SelectiveSampling(self.sampler(seed), encoder), clock]
             trainer = quiet_trainer(folder, max_epochs=self.epochs, callbacks=callbacks, **options)
             trainer.fit(model, module)
             accuracy = trainer.test(model, module, verbose=False)[0]["test_acc"]
@@ -69,10 +74,13 @@ class Setting:
 FROM_SCRATCH = [
     Setting("Fashion-MNIST", 1.0, networks.EPOCHS, {}),
     Setting("Fashion-MNIST", None, networks.EPOCHS, networks.DECAY),
+    Setting("Fashion-MNIST", None, networks.EPOCHS, networks.DECAY, confidence=0.85),
     Setting("writers", 1.0, 4, people_networks.SHIFTED),
     Setting("writers", None, 10, people_networks.BRISK),
+    Setting("writers", None, 10, people_networks.BRISK, confidence=0.85),
 ]
 FINE_TUNED = [Setting("CIFAR-10", budget, 3, FINE_TUNING) for budget in (1.0, None)]
+FINE_TUNED += [Setting("CIFAR-10", None, epochs, FINE_TUNING, confidence=0.85) for epochs in (3, 4)]
 ON_30_PERCENT = [Setting("CIFAR-10", 0.3, 3, FINE_TUNING, kind) for kind in (Uniform, GeneralBBQ)]
 
 
