@@ -13,14 +13,14 @@ import torch
 from recipes.benchmarks import accuracy, costs, networks, scale, shared
 from tests import helpers as h
 from torch_unlearn.cli.main import main
-from torch_unlearn.data import encoders
+from torch_unlearn.data import pretrained
 
 
 @pytest.fixture(autouse=True)
 def small_data(monkeypatch):
     for loader in ("_from_timm", "_from_torchvision"):
-        real = getattr(encoders, loader)
-        monkeypatch.setattr(encoders, loader, functools.partial(untrained, real))
+        real = getattr(pretrained, loader)
+        monkeypatch.setattr(pretrained, loader, functools.partial(untrained, real))
     h.photos("photos", each=5)
     Path("datasets").mkdir()
     for split, count in (("train", 60), ("t10k", 20)):
