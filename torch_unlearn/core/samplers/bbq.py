@@ -26,6 +26,12 @@ class BBQ:
         kappa: κ, between 0 and 1. A larger one queries more.
         horizon: T. By default the size of the dataset.
         penalty: λ.
+
+    Raises:
+        UnlearningError: If a setting is out of range.
+
+    Example:
+        >>> CoreSetClassifier(BBQ(kappa=0.3)).fit(features, labels)
     """
 
     kappa: float = 0.3
