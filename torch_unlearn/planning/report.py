@@ -91,7 +91,7 @@ def draw(plan: BudgetPlan, path: Path) -> None:
             continue
         people = [100 * option.people for option in options]
         axes.plot(people, [100 * option.accuracy for option in options], "o-", color=color, label=f"queried, {label}")
-        axes.plot(people, [100 * option.uniform for option in options], "x:", color=color, label=f"uniform, {label}")
+        axes.plot(people, [100 * option.uniform for option in options], "x:", color=color, label="uniform, same size")
         low, high = ([100 * option.interval[end] for option in options] for end in (0, 1))
         axes.fill_between(people, low, high, color=color, alpha=0.15, linewidth=0)
     for option in (option for option in plan.options if option.examples == plan.examples):
