@@ -23,6 +23,7 @@ from recipes.benchmarks import (
     scale,
     sized_networks,
     sizing,
+    targets,
 )
 from recipes.benchmarks.shared import Data
 from torch_unlearn.cli.demo import quiet_lightning
@@ -41,6 +42,11 @@ SECTIONS = {
     "retraining": lambda data, options: networks.run_retraining(data),
     "scale": lambda data, options: scale.run(data),
     "people": lambda data, options: people.run(options.writers, options.seeds, options.plot),
+    "multilabel": lambda data, options: targets.run_multilabel(
+        targets.emotion_features(options.texts / "goemotions", options.cache), options.seeds
+    ),
+    "text": lambda data, options: targets.run_speed(options.texts / "banking77", options.seeds),
+    "tables": lambda data, options: targets.run_wine(),
 }
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)

@@ -16,7 +16,8 @@ from torchvision.transforms.functional import normalize as standardize
 from recipes.benchmarks.texts import embed_texts
 from recipes.writers import read_writers
 from torch_unlearn import PretrainedEncoder, vision_dataset
-from torch_unlearn.data.encoders import BuiltinEncoder, encode, image_tensor
+from torch_unlearn.data.encoders import BuiltinEncoder, encode
+from torch_unlearn.data.pixels import image_tensor
 
 # Training inputs and labels, then test inputs and labels.
 Split = tuple[Tensor, Tensor, Tensor, Tensor]

@@ -9,29 +9,21 @@ from typing import Any
 import numpy as np
 import torch
 import torchvision
-from PIL import Image, ImageOps
 from torch import Tensor
 from torch.utils.data import Dataset
-from torchvision.datasets.folder import IMG_EXTENSIONS
 
 from torch_unlearn.core.ids import Id, Lookalikes
 from torch_unlearn.core.subjects import check_subjects
-from torch_unlearn.data.source import file_ids
+from torch_unlearn.data.folders import Folders
+from torch_unlearn.data.listing import list_photos
+from torch_unlearn.data.pixels import PhotoLoader
 from torch_unlearn.errors import UnlearningError, some
 from torch_unlearn.store.tables import TextFile, find_table
 
 _FILE_COLUMNS = ("file", "filename", "file name", "path", "image")
 _SUBJECT_COLUMNS = ("subject", "subject id", "person", "owner")
-
-
-def upright_rgb(image: Image.Image) -> Image.Image:
-    """A photo as a viewer shows it: turned as its EXIF tag says, 8 bits deep, and on white where transparent."""
-    image = ImageOps.exif_transpose(image) or image
-    if image.mode.startswith("I;16"):
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+# The training and the held-out split of the datasets that do not call them "train" and "test".
+_SPLITS = {"ImageNet": ("train", "val"), "Imagenette": ("train", "val"), "Places365": ("train-standard", "val")}
 
 
 class ImageFolder(torchvision.datasets.ImageFolder):
@@ -44,7 +36,8 @@ class ImageFolder(torchvision.datasets.ImageFolder):
         transform: Applied to each photo, a PIL image.
 
     Raises:
-        UnlearningError: If `root` has no class folders, or the CSV file misses a photo or spells a person two ways.
+        UnlearningError: If `root` has no class folders, holds HEIC photos and the `heic` extra is missing, or the
+            CSV file misses a photo or spells a person two ways.
 
     Example:
         >>> photos = ImageFolder("photos", subjects="owners.csv", size=224)  # doctest: +SKIP
@@ -57,34 +50,34 @@ class ImageFolder(torchvision.datasets.ImageFolder):
         size: int | None = None,
         transform: Callable[..., Any] | None = None,
     ) -> None:
-        self.size = size
         try:
-            super().__init__(root, transform, loader=self._open, is_valid_file=self._is_photo, allow_empty=True)
+            self._photos = list_photos(str(Path(root).expanduser()))
+            super().__init__(root, transform, loader=PhotoLoader(size))
         except OSError as error:
             raise UnlearningError(
                 f"{root} is not a folder with a subfolder of images for each class: {error}"
             ) from error
-        self.subjects = (
-            None if subjects is None else _read_subjects(Path(subjects), list(map(str, file_ids(self) or ())))
-        )
+        self.subjects = None
+        if subjects is not None:
+            self.subjects = _read_subjects(Path(subjects), list(map(str, Folders(self).ids() or ())))
+
+    @property
+    def size(self) -> int | None:
+        """The side of the square that every photo is scaled and cropped to."""
+        return getattr(self.loader, "size", None)
+
+    @size.setter
+    def size(self, size: int | None) -> None:
+        self.loader = PhotoLoader(size)
 
     def find_classes(self, directory: str | Path) -> tuple[list[str], dict[str, int]]:
-        """The class folders and their numbers, without hidden folders."""
-        classes = [name for name in super().find_classes(directory)[0] if not name.startswith((".", "__MACOSX"))]
-        return classes, {name: number for number, name in enumerate(classes)}
+        """The folders that hold photos, and their numbers."""
+        return list(self._photos), {name: number for number, name in enumerate(self._photos)}
 
-    def _is_photo(self, path: str) -> bool:
-        hidden = any(part.startswith(".") for part in Path(path).relative_to(self.root).parts)
-        return not hidden and path.lower().endswith((*IMG_EXTENSIONS, ".gif", ".avif", ".jfif"))
-
-    def _open(self, path: str) -> Image.Image:
-        try:
-            with Image.open(path) as file:
-                image = upright_rgb(file)
-        except (OSError, ValueError, Image.DecompressionBombError) as error:
-            cause = "" if isinstance(error, Image.UnidentifiedImageError) else f" ({error})"
-            raise UnlearningError(f"{path} is not a readable image{cause}. Replace or remove it.") from error
-        return image if self.size is None else ImageOps.fit(image, (self.size, self.size), Image.Resampling.BILINEAR)
+    def make_dataset(self, directory: str | Path, class_to_idx: dict[str, int], *_: Any, **__: Any) -> list[Any]:
+        """The path and the class number of each photo."""
+        photos, self._photos = self._photos, {}
+        return [(path, class_to_idx[name]) for name in sorted(class_to_idx) for path in photos.get(name, ())]
 
 
 def _read_subjects(path: Path, ids: list[str]) -> list[Id]:
@@ -141,7 +134,9 @@ def _read_idx(path: Path) -> Tensor:
         raise UnlearningError(f"{path} is not a whole IDX file ({error}). Download it again.") from error
 
 
-def vision_dataset(name: str, root: str = "datasets", train: bool = True, download: bool = True) -> Dataset:
+def vision_dataset(
+    name: str, root: str = "datasets", train: bool = True, download: bool = True, **options: Any
+) -> Dataset:
     """A torchvision dataset by its class name, such as "FashionMNIST" or "CIFAR10".
 
     Args:
@@ -150,6 +145,7 @@ def vision_dataset(name: str, root: str = "datasets", train: bool = True, downlo
             folders named train and test.
         train: Whether to load the training split or the test split.
         download: Whether torchvision may download missing files.
+        options: Further arguments of the class, such as EMNIST's `split`, which is "balanced" by default.
 
     Returns:
         A dataset of (image, label) rows.
@@ -172,14 +168,7 @@ def vision_dataset(name: str, root: str = "datasets", train: bool = True, downlo
     if (plain := name.replace("-", "").casefold()) not in known:
         raise UnlearningError(f"torchvision has no dataset {name!r}. Use a class name such as 'FashionMNIST'.")
     kind = getattr(torchvision.datasets, known[plain])
-    takes = inspect.signature(kind).parameters
-    options: dict[str, Any] = {"download": download} if "download" in takes else {}
-    if "train" in takes:
-        options["train"] = train
-    elif "split" in takes:
-        options["split"] = takes["split"].default if train else "test"
-    elif not train:
-        raise UnlearningError(f"{name} has no test split. Leave the test set out.")
+    options = _options(kind, train, download) | options
     try:
         dataset: Dataset = kind(str(folder), **options)
     except (OSError, RuntimeError, TypeError, ValueError) as error:
@@ -187,3 +176,19 @@ def vision_dataset(name: str, root: str = "datasets", train: bool = True, downlo
             f"Cannot load {name} from {folder}: {error}\nPut its files there, or set `root`."
         ) from error
     return dataset
+
+
+def _options(kind: type, train: bool, download: bool) -> dict[str, Any]:
+    """The arguments that ask a torchvision class for one split."""
+    takes, name = inspect.signature(kind).parameters, kind.__name__
+    if issubclass(kind, torchvision.datasets.MNIST):
+        # Some of this family take their arguments as **kwargs, and EMNIST's `split` is a choice of classes.
+        return {"train": train, "download": download} | ({"split": "balanced"} if name == "EMNIST" else {})
+    options: dict[str, Any] = {"download": download} if "download" in takes else {}
+    if "train" in takes:
+        options["train"] = train
+    elif "split" in takes:
+        options["split"] = _SPLITS.get(name, (takes["split"].default, "test"))[0 if train else 1]
+    elif not train:
+        raise UnlearningError(f"{name} has no test split. Leave the test set out.")
+    return options

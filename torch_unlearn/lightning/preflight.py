@@ -14,7 +14,8 @@ from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from torch import nn
 
-from torch_unlearn.data.rows import is_folder, unwrap
+from torch_unlearn.data.folders import is_folder
+from torch_unlearn.data.rows import unwrap
 from torch_unlearn.errors import UnlearningError
 from torch_unlearn.lightning import _compat, steering
 from torch_unlearn.lightning.datasets import Datasets

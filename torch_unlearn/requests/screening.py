@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from torch_unlearn.core.ids import keys
 from torch_unlearn.errors import UnlearningError
-from torch_unlearn.requests.datasets import DatasetIds, Split
+from torch_unlearn.requests.datasets import DatasetIds, Identities, Split
 from torch_unlearn.requests.recognition import Sighting
 from torch_unlearn.requests.targets import Names, make_entry
 from torch_unlearn.store import layouts
@@ -41,6 +42,13 @@ def refuse_other_length(ledger: Ledger, record: RunRecord, dataset: DatasetIds |
     """Refuse a dataset whose positions cannot be the run's. Return the run's number of positions, if it is known."""
     layout = read_layout(ledger, Scope.of(record)) if record.positional else None
     size = None if layout is None else len(layout)
+    # Format 1 has no contents by which to find an example under another id.
+    by_index_alone = record.positional and bool(record.manifest.ids) and not record.manifest.contents.any()
+    if dataset is not None and by_index_alone and all(isinstance(id_, str) for id_ in keys(dataset.ids)):
+        raise UnlearningError(
+            f"The run knows its examples by index, and this dataset by names such as {dataset.ids[0]!r}, so a request "
+            f"would miss them. Pass the DataModule ids=range({len(dataset.ids)})."
+        )
     if dataset is not None and dataset.positional:
         if not record.positional:
             raise UnlearningError("The run has ids of its own and this dataset has none. Pass it the same `ids`.")
@@ -131,11 +139,19 @@ class Screening:
         known = [self.ledger.erased(scope.id).causes(ids, Kind.ID, Kind.COPY) != 0 for scope in scopes]
         return np.any([np.zeros(len(ids), bool), *known], axis=0)
 
+    def note(self, indices: Sequence[int], seen: Identities) -> None:
+        """Take in what a selection has read. A core of format 1 is recognised by fingerprints of its own kind."""
+        if self.split.has_new_fingerprints and self._has_format_1():
+            seen = self.split.identify(indices, decode=True)
+        self.sighting.seen.put(indices, seen)
+
     def _read(self, which: Mask) -> None:
         indices = np.flatnonzero(which).tolist()
+        self.sighting.seen.put(indices, self.split.identify(indices, decode=self._has_format_1()))
+
+    def _has_format_1(self) -> bool:
         cores = (self.index.cores.recent(scope) for scope in all_scopes(self.ledger) if self.scope is None)
-        has_format_1 = any(len(table) and not table[:, CONTENT].any() for table in cores)
-        self.sighting.seen.put(indices, self.split.identify(indices, decode=has_format_1))
+        return any(len(table) and not table[:, CONTENT].any() for table in cores)
 
     def _links(self) -> list[Link]:
         """How the dataset stands to each scope of the ledger."""
