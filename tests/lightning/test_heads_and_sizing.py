@@ -21,6 +21,7 @@ from torch_unlearn import (
     unlearn_checkpoint,
     verify_checkpoint,
 )
+from torch_unlearn.lightning import selection
 
 PATH = "run/model.ckpt"
 HEADS = [Ridge(), RandomFeatures(32, seed=1), KernelRidge(penalty=0.3)]
@@ -97,13 +98,16 @@ def test_a_head_that_no_file_can_rebuild_is_refused():
         LinearProbe(head=Own())
 
 
-def test_a_network_gets_a_larger_core_than_a_probe(caplog):
+def test_a_network_gets_a_larger_core_than_a_probe(caplog, monkeypatch):
     options = {"dataset": h.vectors(4000), "batch_size": 512, "options": {"sampler": GeneralBBQ(), "max_epochs": 1}}
-    with caplog.at_level(logging.INFO):
+    # Other tests quieten Lightning's logger, so this one listens to the library's own.
+    monkeypatch.setattr(selection.log, "handlers", [caplog.handler])
+    monkeypatch.setattr(selection.log, "propagate", False)
+    with caplog.at_level(logging.INFO, selection.log.name):
         probe, network = (h.fit(model, root=root, **options)[2] for model, root in ((None, "a"), (h.Net(), "b")))
     assert set(probe.queried_ids) < set(network.queried_ids) < set(range(4000))
     assert network.run.current.manifest.sampler["budget"] == len(network.queried_ids)
-    assert caplog.text.count("the oracle is confident") >= 2
+    assert caplog.text.count("the oracle is confident") == 2
 
 
 @pytest.mark.parametrize(
