@@ -18,7 +18,7 @@ from torch_unlearn.audit.membership import FEWEST_REFERENCES, measure_membership
 from torch_unlearn.audit.page import render
 from torch_unlearn.audit.survivors import Survivors, read_survivors
 from torch_unlearn.checkpoint.opening import Build, Opened
-from torch_unlearn.checkpoint.restoring import build_throwaway, restore_run
+from torch_unlearn.checkpoint.restoring import Built, build_throwaway, restore_run
 from torch_unlearn.checkpoint.status import status
 from torch_unlearn.checkpoint.verify import verify_checkpoint
 from torch_unlearn.core.limits import check_count
@@ -84,7 +84,7 @@ def audit_checkpoint(
     evidence = _evidence(opened.path, index.ledger.path)
     progress = progress and sys.stderr.isatty()
     rounds = rounds or (_PROBE_ROUNDS if opened.record.probe else _NETWORK_ROUNDS)
-    with isolated(), _quiet(), restore_run(opened, build_throwaway(build), writes=False) as run:
+    with isolated(), _quiet(), restore_run(opened, _in_one_process(build), writes=False) as run:
         verification = _verify(opened, build)
         survivors = read_survivors(run, index, progress)
         report = {
@@ -102,6 +102,13 @@ def audit_checkpoint(
     )
     write_document(index, page, render(report), opened.record, has_names)
     return report
+
+
+def _in_one_process(build: Build) -> Built:
+    built = build_throwaway(build)
+    if built.trainer.world_size > 1:
+        raise UnlearningError("An audit runs in one process. Have `build` return a Trainer with devices=1.")
+    return built
 
 
 def _check_output(output: PathLike) -> Path:

@@ -9,6 +9,7 @@ import numpy as np
 
 from torch_unlearn.audit.lab import Lab, Positions, Simulation
 from torch_unlearn.audit.simulations import NetworkSimulation, ProbeSimulation
+from torch_unlearn.core.fixed import exact_device
 from torch_unlearn.core.ids import Id, id_order, keys
 from torch_unlearn.core.pool import Pool
 from torch_unlearn.core.samplers import Sampler, describe, resolve
@@ -47,7 +48,7 @@ class Survivors:
 
 def read_survivors(run: Run, index: FileIndex, progress: bool) -> Survivors:
     """Embed the examples that were not erased, and set up the run's sampler and model to simulate on them."""
-    source, record, device = run.data.source, run.current, run.trainer.strategy.root_device
+    source, record, device = run.data.source, run.current, exact_device(run.trainer.strategy.root_device)
     indices = _indices(run, index)
     ids, owners = [source.dataset_ids.ids[index] for index in indices], source.dataset_ids.subjects
     subjects = None if owners is None else [owners[index] for index in indices]

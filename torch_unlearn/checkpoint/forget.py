@@ -26,7 +26,7 @@ def unlearn_checkpoint(
 ) -> Receipt:
     """Erase examples or people from a checkpoint, in place, and from every other file of its ledger.
 
-    An empty request finishes whatever is pending.
+    An empty request finishes whatever is pending. If `build` gives a `ddp` Trainer, every rank must make the call.
 
     Args:
         path: Any checkpoint of the run.
@@ -56,8 +56,10 @@ def unlearn_checkpoint(
         from torch_unlearn.checkpoint import restoring
 
         built = restoring.call_build(build)
+        if not (opened.record.probe or dry_run):
+            restoring.join_ranks(opened, built.trainer)
 
-    with opened.locked() as index, contextlib.ExitStack() as stack:
+    with opened.locked_by_rank_zero() as index, contextlib.ExitStack() as stack:
 
         def get_learner() -> Learner:
             if opened.record.probe:
@@ -72,7 +74,8 @@ def unlearn_checkpoint(
 
         record = opened.record if built is None or opened.record.probe else _whole_record(opened)
         splits = () if built is None else built.data.splits
-        driver = Driver(index, record, get_learner, splits, (opened.path, opened.header), purge)
+        target = opened.path, opened.header
+        driver = Driver(index, record, get_learner, splits, target, purge, on_rank_zero=opened.on_rank_zero)
         return driver.erase(indices, ids, subjects, reference, dry_run)
 
 
@@ -104,7 +107,8 @@ def reselect_checkpoint(path: PathLike, build: Build, *, ledger: PathLike | None
     from torch_unlearn.checkpoint import restoring
 
     opened, built = Opened.at(path, ledger), restoring.call_build(build)
-    with opened.locked() as index, restoring.restore_run(opened, built) as run:
-        record = _whole_record(opened)
-        driver = Driver(built.data.index or index, record, lambda: run.own_learner, target=(opened.path, opened.header))
+    restoring.join_ranks(opened, built.trainer)
+    with opened.locked_by_rank_zero() as index, restoring.restore_run(opened, built) as run:
+        record, target, index = _whole_record(opened), (opened.path, opened.header), built.data.index or index
+        driver = Driver(index, record, lambda: run.own_learner, target=target, on_rank_zero=opened.on_rank_zero)
         return driver.reselect(lambda: run.select_again(built.data.training_set, record))

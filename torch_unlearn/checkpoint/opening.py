@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from torch_unlearn.errors import UnlearningError
+from torch_unlearn.requests.driver import here
 from torch_unlearn.store import files
 from torch_unlearn.store.files import PathLike
 from torch_unlearn.store.finding import find_ledger, lost
@@ -20,11 +21,16 @@ Build = Callable[[], tuple[Any, Any, Any]]
 
 @dataclass
 class Opened:
-    """A checkpoint's header, and the index of its ledger if that was found."""
+    """A checkpoint's header, and the index of its ledger if that was found.
+
+    Attributes:
+        on_rank_zero: Under `ddp`, runs work on the first rank, which alone has the index, and shares the result.
+    """
 
     path: Path
     header: Header
     found: FileIndex | None
+    on_rank_zero: Callable[[Callable[[], Any]], Any] = here
 
     @classmethod
     def at(cls, path: PathLike, ledger: PathLike | None) -> "Opened":
@@ -55,6 +61,18 @@ class Opened:
             if files.signature_at(self.path) != self.header.signature:
                 self.header = read_header(self.path)
             yield self.index
+
+    @contextlib.contextmanager
+    def locked_by_rank_zero(self) -> Iterator[FileIndex | None]:
+        """`locked` for all ranks at once. Each gets the header that the first one found."""
+        with contextlib.ExitStack() as stack:
+
+            def lock() -> Header:
+                stack.enter_context(self.locked())
+                return self.header
+
+            self.header = self.on_rank_zero(lock)
+            yield self.found
 
     def refuse_stale(self) -> None:
         if self.found is not None:

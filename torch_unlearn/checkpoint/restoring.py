@@ -8,11 +8,13 @@ from typing import NamedTuple
 from lightning.pytorch import LightningModule, Trainer
 
 from torch_unlearn.checkpoint.opening import Build, Opened
+from torch_unlearn.core.group import Group
 from torch_unlearn.data.seeding import isolated
 from torch_unlearn.errors import PendingError, UnlearningError
-from torch_unlearn.lightning import repeatable
+from torch_unlearn.lightning import _compat, preflight, repeatable
 from torch_unlearn.lightning.checkpoint_io import GuardedIO
 from torch_unlearn.lightning.datamodule import UnlearningDataModule
+from torch_unlearn.lightning.imports import refuse_other_lightning
 from torch_unlearn.lightning.probe import LinearProbe
 from torch_unlearn.lightning.run import Run
 from torch_unlearn.lightning.saving import silence
@@ -30,8 +32,11 @@ def call_build(build: Build) -> Built:
         raise UnlearningError("`build` must be the function itself, not what it returns. Leave out the parentheses.")
     with isolated():
         built = build()
+    if isinstance(built, tuple | list):
+        refuse_other_lightning(*built)
+        built = tuple(map(_compat.without_compile_wrapper, built))
     kinds = (Trainer, LightningModule, UnlearningDataModule)
-    if not (isinstance(built, tuple | list) and len(built) == 3 and all(map(isinstance, built, kinds))):
+    if not (isinstance(built, tuple) and len(built) == 3 and all(map(isinstance, built, kinds))):
         raise UnlearningError(
             f"`build` must return a Trainer, a LightningModule and an UnlearningDataModule, not {built!r:.200}."
         )
@@ -50,6 +55,21 @@ def build_throwaway(build: Build) -> Built:
     return built
 
 
+def join_ranks(opened: Opened, trainer: Trainer) -> None:
+    """Start and connect the ranks of a Trainer that has several, as its fit would. Only the first keeps the ledger."""
+    if trainer.world_size == 1:
+        return
+    preflight.refuse(preflight.of_strategy(trainer))
+    strategy = trainer.strategy
+    if strategy.launcher is None:
+        strategy.setup_environment()
+    else:
+        strategy.launcher.launch(strategy.setup_environment, trainer=trainer)
+    opened.on_rank_zero = Group(distributed=True).on_rank_zero
+    if not trainer.is_global_zero:
+        opened.found = None
+
+
 def check_retraining(opened: Opened, built: Built) -> None:
     """Refuse another schedule than the run's, and warn of other hyperparameters."""
     repeatable.check_schedule(built.trainer, built.data, opened.record)
@@ -61,8 +81,6 @@ def check_retraining(opened: Opened, built: Built) -> None:
 def restore_run(opened: Opened, built: Built, writes: bool = True) -> Iterator[Run]:
     """The checkpoint's run, ready to be fitted again. `build` may have given the very objects that trained it."""
     trainer, model, data = built
-    if trainer.world_size > 1:
-        raise UnlearningError("A checkpoint is retrained in one process. Have `build` return a Trainer with devices=1.")
     if opened.record.probe != isinstance(model, LinearProbe):
         raise UnlearningError(
             f"{opened.path} holds another kind of model than the {type(model).__name__} from `build`."

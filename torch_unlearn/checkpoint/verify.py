@@ -13,7 +13,7 @@ def verify_checkpoint(path: PathLike, build: Build | None = None, *, ledger: Pat
 
     Args:
         path: The checkpoint.
-        build: Makes a new (trainer, model, data) as the run had them. A `LinearProbe` needs none.
+        build: Makes a new (trainer, model, data) as the run had them, with as many ranks. A `LinearProbe` needs none.
         ledger: The ledger's path, if it has moved apart from the checkpoint.
 
     Returns:
@@ -34,12 +34,12 @@ def verify_checkpoint(path: PathLike, build: Build | None = None, *, ledger: Pat
         return ProbeLearner(CoreSetClassifier(), record).verify(checkpoint)
     if record.resumed:
         raise CannotCompare("its fit was resumed, which changes the bits. The next retraining ends that.")
-    if record.conditions["world_size"] > 1:
-        raise CannotCompare("it was trained by several ranks, and a checkpoint is refitted in one process.")
     if build is None:
         raise opened.need_build("Verifying this model")
     # A probe is verified without Lightning, which takes seconds to import.
-    from torch_unlearn.checkpoint.restoring import build_throwaway, restore_run
+    from torch_unlearn.checkpoint.restoring import build_throwaway, join_ranks, restore_run
 
-    with restore_run(opened, build_throwaway(build), writes=False) as run:
+    built = build_throwaway(build)
+    join_ranks(opened, built.trainer)
+    with restore_run(opened, built, writes=False) as run:
         return run.own_learner.verify(checkpoint)

@@ -46,6 +46,7 @@ def _parse(config: str, overrides: list[str]) -> Any:
                 UnlearningDataModule,
                 save_config_callback=None,
                 subclass_mode_model=True,
+                subclass_mode_data=_names_data_class(config),
                 seed_everything_default=0,
                 args=["--config", config, *overrides],
                 run=False,
@@ -56,6 +57,17 @@ def _parse(config: str, overrides: list[str]) -> Any:
         raise UnlearningError(f"The config {config} cannot be used: {_own_cause(error)}") from error
 
 
+def _names_data_class(config: str) -> bool:
+    """Whether `data` has a class_path, such as that of `from_datamodule`, in place of the DataModule's arguments."""
+    import yaml
+
+    try:
+        return "class_path" in yaml.safe_load(Path(config).read_bytes())["data"]
+    except (yaml.YAMLError, KeyError, TypeError):
+        # The parser says what is wrong with such a file.
+        return False
+
+
 def _own_cause(error: BaseException) -> BaseException:
     """The library's refusal, where jsonargparse has buried it in a list of the types that it tried."""
     cause: BaseException | None = error
@@ -64,16 +76,27 @@ def _own_cause(error: BaseException) -> BaseException:
     return cause or error
 
 
-def from_config(config: str, overrides: list[str]) -> tuple[Any, Any, Any]:
-    """A checkpoint is retrained in one process, whatever the config says."""
-    cli = _parse(config, ["--trainer.devices=1", "--trainer.num_nodes=1", "--trainer.strategy=auto", *overrides])
+def from_config(config: str, overrides: list[str], ranks: int = 1) -> tuple[Any, Any, Any]:
+    """The objects of a config. For one rank it is overruled, as its `devices` may mean more on this machine."""
+    alone = ["--trainer.devices=1", "--trainer.num_nodes=1", "--trainer.strategy=auto"]
+    cli = _parse(config, [*alone, *overrides] if ranks == 1 else overrides)
     return cli.trainer, cli.model, cli.datamodule
+
+
+def _names(section: Any) -> list[str]:
+    """The entries of a config's section that list ids, subjects or classes."""
+    return [name for name in _NAMES if section and isinstance(section.get(name), list | dict)]
 
 
 def fit(config: str, overrides: list[str]) -> dict[str, Any]:
     """Train, save the final model and the whole config side by side, and test. Only the first rank reports."""
     cli = _parse(config, overrides)
     trainer, data = cli.trainer, cli.datamodule
+    if names := _names(cli.config.data.get("init_args")) + _names(cli.config.data.get("dict_kwargs")):
+        raise UnlearningError(
+            f"The config lists {names} under a class_path, where erased names could not be taken out of its saved "
+            "copy. Give the name of the dataset's column or attribute instead."
+        )
     folder = Path(trainer.log_dir or ".") if trainer.world_size == 1 else None
     if folder is not None and (folder / MODEL).exists():
         raise UnlearningError(f"{folder / MODEL} is from an earlier run. Remove it, or set --trainer.default_root_dir.")
@@ -83,10 +106,12 @@ def fit(config: str, overrides: list[str]) -> dict[str, Any]:
     folder = folder or Path(trainer.log_dir or ".")
     trainer.save_checkpoint(folder / MODEL, weights_only=False)
     if data.index is not None:
-        has_names = any(isinstance(cli.config.data.get(name), list | dict) for name in _NAMES)
         text = documents.CONFIG_TITLE + cli.parser.dump(cli.config, skip_none=False)
-        documents.write_document(data.index, files.locate(folder / CONFIG), text, data.run.current, has_names)
-    scores = trainer.test(cli.model, data, verbose=False)[0] if data.test_dataset is not None else {}
+        documents.write_document(
+            data.index, files.locate(folder / CONFIG), text, data.run.current, bool(_names(cli.config.data))
+        )
+    tested = trainer.test(cli.model, data, verbose=False) if data.test_dataset is not None else []
+    scores = {name: value for of_loader in tested for name, value in of_loader.items()}
     result = {"checkpoint": str(folder / MODEL), "config": str(folder / CONFIG)}
     sizes = {"examples": len(data.train_dataset), "core": len(data.queried_ids)}
     if data.source.dataset_ids.subjects is not None:

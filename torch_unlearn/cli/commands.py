@@ -25,7 +25,10 @@ _STATES = {
 
 def _build(arguments: Namespace) -> Build | None:
     if arguments.config:
-        return partial(building.from_config, arguments.config, arguments.overrides)
+        # A probe needs no more than one process, and an audit can use no more.
+        record = Opened.at(arguments.checkpoint, arguments.ledger).record
+        ranks = 1 if record.probe or arguments.command == "audit" else record.conditions["world_size"]
+        return partial(building.from_config, arguments.config, arguments.overrides, ranks)
     return building.from_function(arguments.build) if arguments.build else None
 
 

@@ -7,7 +7,7 @@ import sys
 import traceback
 from collections.abc import Sequence
 
-from torch_unlearn.cli.output import FAILED, PENDING, REFUSED, Outcome, aside
+from torch_unlearn.cli.output import DONE, FAILED, PENDING, REFUSED, Outcome, aside
 from torch_unlearn.errors import PendingError, UnlearningError
 
 
@@ -74,7 +74,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments, overrides = parser.parse_known_args(argv)
     if overrides and not getattr(arguments, "config", None):
         parser.error(f"unrecognized arguments: {' '.join(overrides)}")
-    arguments.overrides = overrides
+    arguments.overrides, is_pending = overrides, False
     try:
         with aside():
             outcome = getattr(importlib.import_module("torch_unlearn.cli.commands"), arguments.command)(arguments)
@@ -92,4 +92,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         # Python's own exit code for this is 1, which here means that verification found a difference.
         traceback.print_exc()
         return FAILED
+    if _is_later_rank():
+        # The first rank reports. Lightning would kill it at once if another one ended with an error code.
+        return PENDING if is_pending else DONE
     return int(outcome.show(arguments.json))
+
+
+def _is_later_rank() -> bool:
+    distributed = sys.modules.get("torch.distributed")
+    return bool(distributed and distributed.is_available() and distributed.is_initialized() and distributed.get_rank())

@@ -74,6 +74,7 @@ class CoreSetClassifier(nn.Module):
             UnlearningError: If an input is malformed or past a limit. An earlier fit is then kept.
         """
         device = features.device if isinstance(features, Tensor) and not features.is_cpu else self.device
+        device = fixed.exact_device(device)
         with fixed.full_precision(device):
             pool, classes = make_pool(features, labels, ids, self.num_classes, device, subjects)
             sampler = resolve(self.sampler, len(pool), pool.subjects)
@@ -181,7 +182,7 @@ class CoreSetClassifier(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         # Follow moves between devices but not casts: `half()` would destroy the exact statistics.
-        device = fn(torch.empty(0, device=self.device)).device
+        device = fixed.exact_device(fn(torch.empty(0, device=self.device)).device)
         if device != self.device:
             self._move(device)
         return self

@@ -19,6 +19,11 @@ OCTAVES = 31
 _FINE = 2**18
 
 
+def exact_device(device: torch.device) -> torch.device:
+    """Where the exact arithmetic for a device is done. It needs float64, which Apple's GPUs do not have."""
+    return torch.device("cpu") if device.type == "mps" else device
+
+
 def block_rows(columns: int, device: torch.device) -> int:
     """How many rows to work on at once: a block that fits a CPU's cache, or that keeps a GPU busy."""
     return max(256, 2 ** (19 if device.type == "cpu" else 25) // columns)

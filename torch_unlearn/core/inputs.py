@@ -51,7 +51,7 @@ def make_pool(
 
 def _as_array(values: Any, what: str) -> NDArray[Any]:
     if isinstance(values, Tensor):
-        return (values.double() if values.is_floating_point() else values).numpy(force=True)
+        return (values.cpu().double() if values.is_floating_point() else values).numpy(force=True)
     try:
         return np.asarray(values)
     except ValueError as error:

@@ -11,6 +11,7 @@ from torch.utils.data import Dataset, DistributedSampler, default_collate
 
 from torch_unlearn.core.group import Group
 from torch_unlearn.core.ids import Id, mix
+from torch_unlearn.data.balance import balanced_draws
 from torch_unlearn.data.classes import Numbering
 from torch_unlearn.data.encoders import Encoder, image_tensor, prepare
 from torch_unlearn.data.rows import Rows, places
@@ -19,10 +20,15 @@ from torch_unlearn.errors import UnlearningError
 
 
 class EpochBatch(NamedTuple):
-    """The slots of one batch. It carries the epoch, so that persistent workers need not be told."""
+    """The slots of one batch. It carries the epoch, so that persistent workers need not be told.
+
+    Attributes:
+        repeats: Tells apart the draws of one example in a balanced epoch, so that each is augmented anew.
+    """
 
     epoch: int
     slots: list[int]
+    repeats: NDArray[np.uint64]
 
 
 def epoch_hashes(hashes: NDArray[np.uint64], seed: int, epoch: int) -> NDArray[np.uint64]:
@@ -80,18 +86,18 @@ class Batches(Dataset[Any]):
 
     def __getitem__(self, item: int | EpochBatch) -> Any:
         if isinstance(item, EpochBatch):
-            return self.__getitems__(item.slots, item.epoch)
+            return self.__getitems__(item.slots, item.epoch, item.repeats)
         return self._reading.map(self._row, [item], self._seeds([item], 0))[0]
 
-    def __getitems__(self, slots: list[int], epoch: int = 0) -> Any:
-        seeds = self._seeds(slots, epoch)
+    def __getitems__(self, slots: list[int], epoch: int = 0, repeats: NDArray[np.uint64] | int = 0) -> Any:
+        seeds = self._seeds(slots, epoch, repeats)
         rows = self._reading.map(self._row, slots, seeds)
         if self.collate is None or self.encoder is not None:
             return _stack(rows)
         return self._collating.map(self.collate, [rows], [seeds[0] ^ 1])[0]
 
-    def _seeds(self, slots: list[int], epoch: int) -> list[int]:
-        seeds: list[int] = mix(epoch_hashes(self.hashes[slots], self.seed, epoch), 1).tolist()
+    def _seeds(self, slots: list[int], epoch: int, repeats: NDArray[np.uint64] | int = 0) -> list[int]:
+        seeds: list[int] = mix(epoch_hashes(self.hashes[slots], self.seed, epoch) + repeats, 1).tolist()
         return seeds
 
     def _row(self, slot: int) -> Any:
@@ -113,11 +119,24 @@ class Batches(Dataset[Any]):
 
 
 class EpochBatchSampler(DistributedSampler[EpochBatch]):
-    """This rank's batches of an epoch. Being a DistributedSampler keeps Lightning from putting in its own."""
+    """This rank's batches of an epoch. Being a DistributedSampler keeps Lightning from putting in its own.
 
-    def __init__(self, batches: Batches, size: int, shuffle: bool, drop_last: bool, group: Group, epoch: int) -> None:
+    Args:
+        balance: The examples' classes, if each is to be drawn equally often.
+    """
+
+    def __init__(
+        self,
+        batches: Batches,
+        size: int,
+        shuffle: bool,
+        drop_last: bool,
+        group: Group,
+        epoch: int,
+        balance: NDArray[Any] | None = None,
+    ) -> None:
         super().__init__(batches, group.size, group.rank, shuffle, batches.seed)
-        self.hashes, self.epoch = batches.hashes, epoch
+        self.hashes, self.epoch, self.balance = batches.hashes, epoch, balance
         # BatchNorm cannot train on one example: a lone one is read twice, and a last one joins the batch before it.
         self.count = max(self.num_samples, min(size, 2))
         self.stops = [*range(size, self.count + 1, size)]
@@ -131,16 +150,13 @@ class EpochBatchSampler(DistributedSampler[EpochBatch]):
         return len(self.stops)
 
     def __iter__(self) -> Iterator[EpochBatch]:
-        order = (
-            np.argsort(epoch_hashes(self.hashes, self.seed, self.epoch))
-            if self.shuffle
-            else np.arange(len(self.hashes))
-        )
+        hashes = epoch_hashes(self.hashes, self.seed, self.epoch)
+        if self.balance is None:
+            order = np.argsort(hashes) if self.shuffle else np.arange(len(hashes))
+            repeats = np.zeros_like(hashes)
+        else:
+            order, repeats = balanced_draws(hashes, self.balance)
         # Ranks must take equal numbers of steps, so the order wraps around to fill the last places.
-        mine = np.resize(order, self.count * self.num_replicas)[self.rank :: self.num_replicas].tolist()
-        return iter(
-            [
-                EpochBatch(self.epoch, mine[start:stop])
-                for start, stop in zip([0, *self.stops], self.stops, strict=False)
-            ]
-        )
+        mine = np.arange(self.rank, self.count * self.num_replicas, self.num_replicas) % len(order)
+        batches = np.split(mine, self.stops)[:-1]
+        return iter([EpochBatch(self.epoch, order[places].tolist(), repeats[places]) for places in batches])

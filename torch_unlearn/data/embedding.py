@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, default_collate
 from tqdm.auto import tqdm
 
-from torch_unlearn.core.fixed import EXTRA, quantize
+from torch_unlearn.core.fixed import EXTRA, exact_device, quantize
 from torch_unlearn.core.ids import id_hashes
 from torch_unlearn.core.pool import BATCH, allocate, check_finite, seating
 from torch_unlearn.data.encoders import Encoder, encode, prepare
@@ -129,7 +129,7 @@ def embed(
         _guarded(encoder, device),
         tqdm(total=len(indices), desc="Embedding", disable=not progress, leave=False) as bar,
     ):
-        rows = allocate(len(indices), _check_repeatable(reader, table[0], device), device)
+        rows = allocate(len(indices), _check_repeatable(reader, table[0], device), exact_device(device))
         for read in loader:
             places, block, of_block = _rows(read, encoder, device)
             if block.shape[1] != rows.shape[1]:

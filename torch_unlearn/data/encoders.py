@@ -15,9 +15,10 @@ from torch.nn import functional
 from torchvision.transforms import InterpolationMode
 from torchvision.transforms.v2 import functional as vision
 
-from torch_unlearn.core.fixed import full_precision
+from torch_unlearn.core.fixed import exact_device, full_precision
 from torch_unlearn.core.ids import mix
 from torch_unlearn.data.images import upright_rgb
+from torch_unlearn.data.kernels import feature_kernels
 from torch_unlearn.errors import UnlearningError, require
 
 Encoder = Callable[[Any], Any]
@@ -60,15 +61,17 @@ def encode(encoder: Encoder, batch: Any, device: torch.device) -> Tensor:
     weight = next(encoder.parameters(), None) if isinstance(encoder, nn.Module) else None
 
     def place(tensor: Tensor) -> Tensor:
+        if tensor.dtype == torch.float64 and exact_device(device) != device:
+            tensor = tensor.float()
         return tensor.to(device, weight.dtype if weight is not None and tensor.is_floating_point() else None)
 
-    with eval_mode(encoder), full_precision(device):
+    with eval_mode(encoder), full_precision(device), feature_kernels(device):
         features = encoder(apply_to_collection(batch, Tensor, place))
     if not isinstance(features, Tensor | np.ndarray) or features.ndim == 0:
         raise UnlearningError(
             f"The encoder returned a {type(features).__name__}. It must return a tensor, a row an example."
         )
-    features = torch.as_tensor(features, device=device)
+    features = torch.as_tensor(features, device=exact_device(device))
     return features.flatten(1) if features.ndim > 1 else features[:, None]
 
 

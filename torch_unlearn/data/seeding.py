@@ -45,6 +45,8 @@ def remember_random_state() -> Callable[[], None]:
     """A function that puts the global random state back as it is now. Only its first call has an effect."""
     stack = ExitStack()
     stack.enter_context(isolate_rng(include_cuda=torch.cuda.is_initialized()))
+    if torch.backends.mps.is_available():
+        stack.callback(torch.mps.set_rng_state, torch.mps.get_rng_state())
     # A function can be deep-copied with its holder, which the stack's own method cannot.
     return lambda: stack.close()
 

@@ -63,6 +63,7 @@ class Source:
         split: str = "",
         train: "Source | None" = None,
     ) -> None:
+        prefix, split = split, split.partition("/")[0]
         check_dataset(dataset, {"": "training set", "val": "validation set", "test": "test set"}[split])
         limits.check_examples(len(dataset))
         self.rows = Rows(dataset, *row_keys)
@@ -77,7 +78,7 @@ class Source:
         if subjects is not None:
             subjects = check_subjects(_column(dataset, subjects, f"{split}_subjects".lstrip("_")), own_ids, ids)
         if train is not None and ids is None and not self._shares_root(train):
-            own_ids = [f"{split}/{id_}" for id_ in own_ids]
+            own_ids = [f"{prefix}/{id_}" for id_ in own_ids]
         self.dataset_ids = DatasetIds(own_ids, subjects, positional=given is None and train is None)
         if train is not None and ids is not None:
             self._refuse_shared_ids(train, split)

@@ -6,6 +6,7 @@ from typing import Any
 import lightning
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.loggers import Logger, TensorBoardLogger
+from lightning.pytorch.utilities.compile import from_compiled
 
 from torch_unlearn.errors import UnlearningError
 
@@ -82,6 +83,11 @@ def attach_data(trainer: Trainer, model: LightningModule, data: LightningDataMod
     """Connect a Trainer, a model and its data, as a fit does."""
     _get(trainer, "_data_connector.attach_data")(model, datamodule=data)
     trainer.strategy.connect(model)
+
+
+def without_compile_wrapper(model: Any) -> Any:
+    """The LightningModule in what `torch.compile` returned, with compiled steps, as a Trainer would take it."""
+    return from_compiled(model) if isinstance(getattr(model, "_orig_mod", None), LightningModule) else model
 
 
 def before_transfer(model: LightningModule, batch: Any) -> Any:

@@ -5,9 +5,11 @@ from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 
+from torch_unlearn.data.kernels import NO_DETERMINISTIC_KERNEL
 from torch_unlearn.errors import UnlearningError
 from torch_unlearn.lightning import _compat, preflight
 from torch_unlearn.lightning.datamodule import UnlearningDataModule
+from torch_unlearn.lightning.imports import refuse_other_lightning
 from torch_unlearn.lightning.run import Run
 from torch_unlearn.lightning.sampling import Sampling
 
@@ -20,6 +22,7 @@ class SelectiveSampling(Sampling):
         encoder: Turns a batch of inputs into features, and must never have seen this data. A `LinearProbe` brings
             its own. By default vectors are used as they are, and images get a built-in encoder.
         seed: Seeds shuffling, augmentation and dropout. By default the sampler's seed.
+        deterministic: Whether a fit on CUDA uses deterministic kernels only, without which it cannot be verified.
 
     Example:
         >>> Trainer(callbacks=[SelectiveSampling(GeneralBBQ(budget=0.05, subjects=0.15))]).fit(model, data)
@@ -32,6 +35,7 @@ class SelectiveSampling(Sampling):
         return vars(self)
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        refuse_other_lightning(trainer)
         if stage != "fit":
             return
         data = _data(trainer)
@@ -76,6 +80,8 @@ class SelectiveSampling(Sampling):
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         if trainer.state.fn == "fit" and (data := _data(trainer)):
             data.on_fit_over(has_failed=True)
+            if self.deterministic and "does not have a deterministic implementation" in str(exception):
+                exception.add_note(NO_DETERMINISTIC_KERNEL)
 
 
 def _data(trainer: Trainer) -> UnlearningDataModule | None:

@@ -4,28 +4,32 @@ import warnings
 from typing import Any, NoReturn
 
 import torch
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 from torch import Tensor
 from torch.utils.data import Dataset, Subset
 
 from torch_unlearn.core.ids import Id, distinct
 from torch_unlearn.core.receipt import Receipt
 from torch_unlearn.data.batches import Batches
+from torch_unlearn.data.source import Source
 from torch_unlearn.errors import UnlearningError
 from torch_unlearn.lightning.checkpoint_io import GuardedIO
-from torch_unlearn.lightning.datasets import Datasets, listed
+from torch_unlearn.lightning.converting import Converted, arguments_for
+from torch_unlearn.lightning.datasets import Datasets
+from torch_unlearn.lightning.loaders import listed
 from torch_unlearn.lightning.probe import LinearProbe
 from torch_unlearn.lightning.run import Run, State
 from torch_unlearn.requests.parse import Reference
 from torch_unlearn.store.record import RunRecord
 
 
-class UnlearningDataModule(Datasets):
+class UnlearningDataModule(Datasets, Converted):
     """A DataModule that gives the Trainer the core that `SelectiveSampling` picks, and erases people on request.
 
     Args:
         train_dataset: Any map-style dataset whose rows are (input, label) tuples or dicts.
-        val_dataset: The validation set. Erased examples are left out of it too.
+        val_dataset: The validation set. Erased examples are left out of it too. For several sets, or settings of
+            their own, pass DataLoaders: one, a list or a dict, with `val_ids` and `val_subjects` arranged alike.
         test_dataset: The test set, likewise.
         ids: An int or string for each example, or the name of a column. By default the file paths of an image
             folder, else the indices. Likewise `val_ids` and `test_ids`.
@@ -36,6 +40,8 @@ class UnlearningDataModule(Datasets):
         ledger: The ledger's path. By default the project's unlearning.sqlite.
         classes: Class names by number. By default in alphabetical order.
         input_key: Which entry of a dict row is the input, if not one of the usual names. Likewise `label_key`.
+        balance: Draw each class equally often in a network's training, by the counts of the surviving core.
+        sampler: A WeightedRandomSampler with a weight for each class, which is taken to mean `balance=True`.
         loader_options: pin_memory, persistent_workers, prefetch_factor, worker_init_fn, multiprocessing_context
             and timeout, as for a DataLoader.
 
@@ -48,6 +54,31 @@ class UnlearningDataModule(Datasets):
     # The run of the latest fit, and while that is starting, the one before it.
     latest_run: Run | None = None
     _earlier_run: Run | None = None
+
+    @classmethod
+    def from_datamodule(
+        cls, own: LightningDataModule, ids: Any = None, subjects: Any = None, **options: Any
+    ) -> "UnlearningDataModule":
+        """Take over a project's own DataModule: its datasets, the settings of its loaders, and its batch hooks.
+
+        Args:
+            own: The DataModule. Its `prepare_data` and `setup` are called now, the latter under a fixed seed.
+            ids: As for the constructor. Values for the whole of a dataset that `own` splits, or the name of that
+                dataset's attribute or column, serve the validation and test sets too. Likewise `subjects`.
+            options: Further arguments of the constructor, which take precedence over what the loaders say.
+
+        Returns:
+            The DataModule to fit with.
+
+        Raises:
+            UnlearningError: If something cannot be carried over, such as a batch sampler. It names each such thing.
+
+        Example:
+            >>> data = UnlearningDataModule.from_datamodule(MyDataModule(), subjects="patient")
+        """
+        data = cls(**arguments_for(own, ids, subjects, options))
+        data.stand_in_for(own)
+        return data
 
     @property
     def run(self) -> Run:
@@ -144,6 +175,7 @@ class UnlearningDataModule(Datasets):
     def setup(self, stage: str) -> None:
         if (trainer := self.trainer) is None:
             return
+        self.share_trainer(trainer)
         model, run = trainer.lightning_module, self.latest_run
         guard = GuardedIO(trainer, self)
         if stage != "fit":
@@ -189,9 +221,7 @@ class UnlearningDataModule(Datasets):
     def train_dataloader(self) -> Any:
         return self.run.train_loader()
 
-    def held_out_batches(self, split: str, whole: bool) -> Batches:
-        if (source := self.held_out.get(split)) is None:
-            raise UnlearningError(f"This DataModule has no {split}_dataset. Pass one.")
+    def held_out_batches(self, source: Source, whole: bool) -> Batches:
         run, model = self.latest_run, self.trainer.lightning_module if self.trainer else None
         if run is not None and run.model is model and run.state is not State.STARTING:
             run.check_usable()

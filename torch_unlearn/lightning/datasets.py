@@ -1,6 +1,6 @@
 """The part of the DataModule that knows the datasets, makes their loaders and finds the ledger."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,25 +12,27 @@ from torch.utils.data import DataLoader, Dataset
 from torch_unlearn.core.group import Group
 from torch_unlearn.core.ids import id_hashes
 from torch_unlearn.core.limits import check_count
+from torch_unlearn.data.balance import sampler_weights
 from torch_unlearn.data.batches import Batches, EpochBatchSampler
 from torch_unlearn.data.classes import Numbering
 from torch_unlearn.data.embedding import unchanged
 from torch_unlearn.data.encoders import Encoder
 from torch_unlearn.data.source import Source, default_name
 from torch_unlearn.errors import UnlearningError
+from torch_unlearn.lightning.loaders import (
+    LOADER_OPTIONS,
+    WORKER_OPTIONS,
+    HeldOut,
+    Loaders,
+    arranged_like,
+    held_out_sets,
+    listed,
+)
 from torch_unlearn.lightning.saving import output_folders
 from torch_unlearn.store import files
 from torch_unlearn.store.finding import ledger_for_run
 from torch_unlearn.store.index import FileIndex
 from torch_unlearn.store.record import RunRecord
-
-_WORKER_OPTIONS = ("worker_init_fn", "multiprocessing_context", "prefetch_factor", "timeout")
-_LOADER_OPTIONS = (*_WORKER_OPTIONS, "pin_memory", "persistent_workers")
-
-
-def listed(values: Any) -> Any:
-    """Ids or subjects in a form that can be read again."""
-    return list(values) if isinstance(values, Iterator) else values
 
 
 class Datasets(LightningDataModule):
@@ -38,15 +40,16 @@ class Datasets(LightningDataModule):
 
     Attributes:
         source: The training set.
-        held_out: The validation and test sets, under "val" and "test".
+        held_out: The validation and test sets, under "val" and "test", and further ones under "val/set2" and so on.
+        sampler_weights: Those of the sampler that `balance` stands in for, which a selection checks.
         index: The index of the ledger that was first used, whichever Trainer comes later.
     """
 
     def __init__(
         self,
         train_dataset: Dataset,
-        val_dataset: Dataset | None = None,
-        test_dataset: Dataset | None = None,
+        val_dataset: Dataset | Loaders | None = None,
+        test_dataset: Dataset | Loaders | None = None,
         ids: Any = None,
         subjects: Any = None,
         batch_size: int = 128,
@@ -65,12 +68,14 @@ class Datasets(LightningDataModule):
         collate_fn: Callable | None = None,
         shuffle: bool = True,
         drop_last: bool = False,
+        balance: bool = False,
+        sampler: Any = None,
         **loader_options: Any,
     ) -> None:
         super().__init__()
         check_count(batch_size, "batch_size")
         check_count(num_workers, "num_workers", least=0)
-        if unknown := sorted(loader_options.keys() - _LOADER_OPTIONS):
+        if unknown := sorted(loader_options.keys() - LOADER_OPTIONS):
             raise UnlearningError(
                 f"The options {unknown} are unknown or would take the order of training out of the seed's hands."
             )
@@ -80,6 +85,7 @@ class Datasets(LightningDataModule):
             "val": (listed(val_ids), listed(val_subjects)),
             "test": (listed(test_ids), listed(test_subjects)),
         }
+        self.balance = balance or sampler is not None
         self.training_set = train_dataset, listed(ids), listed(subjects)
         self.source, self.held_out = self.read_sources(*self.training_set)
         self.name: str = name or default_name(train_dataset)
@@ -88,6 +94,7 @@ class Datasets(LightningDataModule):
         self.batch_size, self.num_workers, self.shuffle, self.drop_last = batch_size, num_workers, shuffle, drop_last
         self.train_transform, self.collate_fn, self.loader_options = train_transform, collate_fn, loader_options
         self.index: FileIndex | None = None
+        self.sampler_weights = None if sampler is None else sampler_weights(sampler, len(self.source.dataset_ids.ids))
         if val_dataset is None and type(self).val_dataloader is Datasets.val_dataloader:
             # Lightning takes a hook that is not overridden to mean that there is no such data.
             self.val_dataloader = partial(LightningDataModule.val_dataloader, self)  # type: ignore[method-assign]
@@ -95,15 +102,17 @@ class Datasets(LightningDataModule):
     def read_sources(self, dataset: Any, ids: Any, subjects: Any) -> tuple[Source, dict[str, Source]]:
         """A training set and the held-out sets, as they are now. A dataset may have grown in place."""
         train, held_out = Source(dataset, ids, subjects, self.row_keys), {}
-        for split, other in (("val", self.val_dataset), ("test", self.test_dataset)):
-            names = self._held_out_names[split]
-            if other is not None:
-                held_out[split] = Source(other, *names, self.row_keys, split, train)
-            elif any(given is not None for given in names):
-                raise UnlearningError(
-                    f"`{split}_ids` and `{split}_subjects` describe `{split}_dataset`. Pass that too."
-                )
+        for name, other in self._held_out_sets().items():
+            held_out[name] = Source(other.dataset, other.ids, other.subjects, self.row_keys, name, train)
         return train, held_out
+
+    def _held_out_sets(self) -> dict[str, HeldOut]:
+        validation = held_out_sets("val", self.val_dataset, *self._held_out_names["val"])
+        return validation | held_out_sets("test", self.test_dataset, *self._held_out_names["test"])
+
+    def sets_of(self, split: str) -> list[Source]:
+        """All the sets of "val" or of "test"."""
+        return [source for name, source in self.held_out.items() if name.startswith(split)]
 
     @property
     def splits(self) -> list[Source]:
@@ -123,13 +132,19 @@ class Datasets(LightningDataModule):
         return self.index
 
     def worker_options(self) -> dict[str, Any]:
-        options = {name: value for name, value in self.loader_options.items() if name in _WORKER_OPTIONS}
+        options = {name: value for name, value in self.loader_options.items() if name in WORKER_OPTIONS}
         return options | {"num_workers": self.num_workers}
 
-    def _loader(self, batches: Batches, **order: Any) -> DataLoader[Any]:
+    def _settings(self, source: Source) -> dict[str, Any]:
+        """How a dataset is loaded: as the training set is, unless it came with a loader."""
+        usual = {"batch_size": self.batch_size, "num_workers": self.num_workers, "collate_fn": self.collate_fn}
+        name = next((name for name, other in self.held_out.items() if other is source), None)
+        return usual | self.loader_options | (self._held_out_sets()[name].settings if name else {})
+
+    def _loader(self, source: Source, batches: Batches, **order: Any) -> DataLoader[Any]:
         # With its own generator, a loader draws nothing from the global one, whatever its workers do.
-        options = {"collate_fn": unchanged, "generator": torch.Generator(), "num_workers": self.num_workers}
-        return DataLoader(batches, **order, **options, **self.loader_options)  # type: ignore[arg-type]
+        options = self._settings(source) | {"collate_fn": unchanged, "generator": torch.Generator()}
+        return DataLoader(batches, **options | order)
 
     def core_loader(self, record: RunRecord, group: Group, epoch: int) -> DataLoader[Any]:
         """The batches that train a network."""
@@ -144,8 +159,9 @@ class Datasets(LightningDataModule):
             self.train_transform,
             self.collate_fn,
         )
-        order = EpochBatchSampler(batches, self.batch_size, self.shuffle, self.drop_last, group, epoch)
-        return self._loader(batches, batch_size=None, sampler=order)
+        balance = record.manifest.labels if self.balance else None
+        order = EpochBatchSampler(batches, self.batch_size, self.shuffle, self.drop_last, group, epoch, balance)
+        return self._loader(self.source, batches, batch_size=None, sampler=order)
 
     def batches(
         self,
@@ -156,20 +172,26 @@ class Datasets(LightningDataModule):
     ) -> Batches:
         """Some examples as a model is evaluated on them."""
         ids = [source.dataset_ids.ids[index] for index in indices]
-        numbering = Numbering(classes)
-        return Batches(source.rows, indices, ids, id_hashes(ids), numbering, collate=self.collate_fn, encoder=encoder)
+        numbering, collate = Numbering(classes), self._settings(source)["collate_fn"]
+        return Batches(source.rows, indices, ids, id_hashes(ids), numbering, collate=collate, encoder=encoder)
 
-    def held_out_batches(self, split: str, whole: bool) -> Batches:
-        """The validation or test set, without its erased examples unless it is wanted `whole`."""
+    def held_out_batches(self, source: Source, whole: bool) -> Batches:
+        """A validation or test set, without its erased examples unless it is wanted `whole`."""
         raise NotImplementedError
 
-    def val_dataloader(self) -> DataLoader[Any]:
-        return self._loader(self.held_out_batches("val", whole=False), batch_size=self.batch_size)
+    def _held_out_loaders(self, split: str, whole: bool) -> Any:
+        if not (sources := self.sets_of(split)):
+            raise UnlearningError(f"This DataModule has no {split}_dataset. Pass one.")
+        made = [self._loader(source, self.held_out_batches(source, whole)) for source in sources]
+        return arranged_like(self.val_dataset if split == "val" else self.test_dataset, made)
 
-    def test_dataloader(self) -> DataLoader[Any]:
-        return self._loader(self.held_out_batches("test", whole=False), batch_size=self.batch_size)
+    def val_dataloader(self) -> Any:
+        return self._held_out_loaders("val", whole=False)
 
-    def predict_dataloader(self) -> DataLoader[Any]:
+    def test_dataloader(self) -> Any:
+        return self._held_out_loaders("test", whole=False)
+
+    def predict_dataloader(self) -> Any:
         """The test set or, without one, the validation set. It is whole, so that predictions keep their indices."""
         split = "val" if self.test_dataset is None and self.val_dataset is not None else "test"
-        return self._loader(self.held_out_batches(split, whole=True), batch_size=self.batch_size)
+        return self._held_out_loaders(split, whole=True)

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.trainer.states import TrainerStatus
 
@@ -130,13 +129,14 @@ class NetworkLearner:
             observe(self.checkpoint())
         finally:
             self.observer = self.watched_step = None
-        if state_digest(checkpoint["state_dict"]) in refits:
+        # Only the first rank saves, and the others' buffers may differ from its own.
+        if self.group.on_rank_zero(lambda: state_digest(checkpoint["state_dict"]) in refits):
             return True
         expect_conditions(record, conditions)
         if changed := repeatable.changed_hyperparameters(self.model, checkpoint):
             raise CannotCompare(f"{changed}. Build the model as the run did.")
         if self.record.core_key != record.core_key:
             raise CannotCompare("other validation examples steer the fit. Give the DataModule the run's.")
-        if trainer.strategy.root_device.type == "cuda" and not torch.are_deterministic_algorithms_enabled():
-            raise CannotCompare("GPU kernels vary from run to run. Train with Trainer(deterministic=True).")
+        if trainer.strategy.root_device.type != "cpu" and conditions.get("deterministic") is not True:
+            raise CannotCompare("GPU kernels vary from run to run. Train on a CPU, or on CUDA with deterministic=True.")
         return False

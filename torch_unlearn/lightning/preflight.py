@@ -51,14 +51,19 @@ def refuse(problems: list[str]) -> None:
         raise UnlearningError("This run could not forget exactly:\n" + "\n".join(f"- {text}" for text in problems))
 
 
-def _of_trainer(trainer: Trainer) -> list[str]:
+def of_strategy(trainer: Trainer) -> list[str]:
     problems, strategy = [], trainer.strategy
     if type(strategy) not in (SingleDeviceStrategy, DDPStrategy):
         problems.append(f"The strategy {type(strategy).__name__} is not tested. Use one device, or strategy='ddp'.")
     elif isinstance(strategy, DDPStrategy) and _compat.start_method(trainer) != "popen":
         problems.append(SPAWN)
-    if strategy.root_device.type not in ("cpu", "cuda"):
-        problems.append(f"The device {strategy.root_device} has no exact float64 arithmetic. Set accelerator='cpu'.")
+    if strategy.root_device.type not in ("cpu", "cuda", "mps"):
+        problems.append(f"The device {strategy.root_device} is not tested. Set accelerator='cpu'.")
+    return problems
+
+
+def _of_trainer(trainer: Trainer) -> list[str]:
+    problems = of_strategy(trainer)
     if trainer.global_step:
         problems.append("This Trainer has already trained, and cannot start again. Make a new one.")
     for callback in _compat.callbacks(trainer):
@@ -126,7 +131,7 @@ def _of_network(trainer: Trainer, model: LightningModule, data: Datasets, encode
             "The encoder shares parameters with the model being trained, so it would learn from the data. "
             "Pass a copy: encoder=copy.deepcopy(...)."
         )
-    if data.val_dataset is not None and overlap(data.source.rows.dataset, data.val_dataset):
+    if any(overlap(data.source.rows.dataset, source.rows.dataset) for source in data.sets_of("val")):
         problems.append(VALIDATION)
     callbacks = _compat.callbacks(trainer)
     if any(isinstance(callback, Timer) and callback.time_remaining() is not None for callback in callbacks):

@@ -55,18 +55,18 @@ class LinearProbe(CheckedModule):
         """(n, classes) scores of a batch, or of a list of PIL images."""
         with full_precision(self.head.device):
             scores: Tensor = self.head(self._features(inputs))
-            return scores
+            return scores.to(self.anchor.device)
 
     def predict_proba(self, inputs: Any) -> Tensor:
         """(n, classes) probabilities of a batch."""
         with full_precision(self.head.device):
-            return self.head.predict_proba(self._features(inputs))
+            return self.head.predict_proba(self._features(inputs)).to(self.anchor.device)
 
     def _features(self, inputs: Any) -> Tensor:
         images = [inputs] if isinstance(inputs, Image) else inputs
         if isinstance(images, list | tuple) and images and isinstance(images[0], Image):
             inputs = default_collate([prepare(self.encoder, image) for image in images])
-        return encode(self.encoder, inputs, self.head.device)
+        return encode(self.encoder, inputs, self.anchor.device)
 
     def setup(self, stage: str) -> None:
         if stage != "fit":

@@ -1,6 +1,7 @@
 """What makes a fit repeatable: its starting weights, and the conditions that its bits depend on."""
 
 import warnings
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import lightning
@@ -8,8 +9,10 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 
+from torch_unlearn.data import kernels
 from torch_unlearn.errors import UnlearningError, some
 from torch_unlearn.lightning.datasets import Datasets
+from torch_unlearn.lightning.sampling import sampling_of
 from torch_unlearn.requests.learner import differences
 from torch_unlearn.store.record import RunRecord
 from torch_unlearn.store.tensors import environment
@@ -31,29 +34,33 @@ def conditions(trainer: Trainer, data: Datasets) -> dict[str, Any]:
         # What Lightning puts there when the fit starts.
         settings["max_epochs"] = 1000 if trainer.max_steps == -1 else -1
     loading = {"batch_size": data.batch_size, "shuffle": data.shuffle, "drop_last": data.drop_last}
+    loading["balance"] = data.balance
     versions = {"lightning": lightning.__version__, "validates": data.val_dataset is not None}
     device = trainer.strategy.root_device
-    return environment(device) | versions | settings | loading | (_gpu_kernels() if device.type == "cuda" else {})
+    return (
+        environment(device) | versions | settings | loading | (_gpu_kernels(trainer) if device.type == "cuda" else {})
+    )
 
 
-def _gpu_kernels() -> dict[str, Any]:
-    """The process-wide switches that decide which kernels a GPU runs."""
-    matmul = torch.backends.cuda.matmul
-    # Where torch has `fp32_precision`, reading `allow_tf32` can raise.
-    tf32 = matmul.fp32_precision == "tf32" if hasattr(matmul, "fp32_precision") else matmul.allow_tf32
-    return {
-        "deterministic": torch.are_deterministic_algorithms_enabled(),
-        "benchmark": torch.backends.cudnn.benchmark,
-        "tf32_matmul": tf32,
-    }
+def training_kernels(trainer: Trainer) -> AbstractContextManager[None]:
+    """The kernels of a fit: on CUDA deterministic ones, unless the user has turned that off."""
+    is_wanted = trainer.strategy.root_device.type == "cuda" and sampling_of(trainer).deterministic
+    return kernels.deterministic_kernels() if is_wanted else nullcontext()
+
+
+def _gpu_kernels(trainer: Trainer) -> dict[str, Any]:
+    with training_kernels(trainer):
+        return kernels.switches()
 
 
 def check_schedule(trainer: Trainer, data: Datasets, record: RunRecord) -> None:
     """Refuse to replace a model by one that is trained on another schedule, which is most likely a mistake."""
     before, now = record.conditions, conditions(trainer, data)
-    fixed = ["max_epochs", "max_steps", "limit_train_batches"]
+    fixed = ["max_epochs", "max_steps", "limit_train_batches", "balance"]
     if before["world_size"] == now["world_size"]:
         fixed += ["batch_size", "accumulate_grad_batches"]
+    elif now["world_size"] > 1:
+        fixed += ["world_size"]
     else:
         warnings.warn(
             f"The run had {before['world_size']} ranks, and is retrained in one process. For the same effective "
@@ -68,8 +75,7 @@ def check_schedule(trainer: Trainer, data: Datasets, record: RunRecord) -> None:
 
 
 def changed_hyperparameters(model: LightningModule, checkpoint: dict[str, Any]) -> str:
-    before = checkpoint.get("hyper_parameters", {})
-    return differences(before, {name: value for name, value in model.hparams.items() if name in before})
+    return differences(checkpoint.get("hyper_parameters", {}), dict(model.hparams))
 
 
 def tensors_of(model: nn.Module) -> dict[str, Tensor]:

@@ -13,11 +13,15 @@ class Sampling(Callback):
     """The settings of `SelectiveSampling`, whose docstring has the arguments."""
 
     def __init__(
-        self, sampler: Sampler | None = None, encoder: nn.Module | None = None, seed: int | None = None
+        self,
+        sampler: Sampler | None = None,
+        encoder: nn.Module | None = None,
+        seed: int | None = None,
+        deterministic: bool = True,
     ) -> None:
         self.sampler = GeneralBBQ() if sampler is None else sampler
         resolve(self.sampler, 1)
-        self.encoder = encoder
+        self.encoder, self.deterministic = encoder, deterministic
         self.seed: int = getattr(self.sampler, "seed", 0) if seed is None else seed
         check_count(self.seed, "The seed", least=0)
 

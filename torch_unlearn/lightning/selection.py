@@ -11,11 +11,12 @@ import numpy as np
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
-from torch_unlearn.core.fixed import full_precision
+from torch_unlearn.core.fixed import exact_device, full_precision
 from torch_unlearn.core.group import Group
 from torch_unlearn.core.ids import id_order, keys
 from torch_unlearn.core.pool import Pool
 from torch_unlearn.core.samplers import BBQ, GeneralBBQ, Uniform, describe, query, resolve
+from torch_unlearn.data import balance
 from torch_unlearn.data.classes import Classes, number_labels
 from torch_unlearn.data.embedding import Embedded, embed
 from torch_unlearn.data.encoders import BuiltinEncoder, Encoder
@@ -85,6 +86,7 @@ class Selector:
     ) -> None:
         self.data, self.trainer, self.model, self.source, self.before = data, trainer, model, source, before
         self.group, self.device = Group(trainer.world_size > 1), trainer.strategy.root_device
+        self.exact = exact_device(self.device)
         self.encoder = encoder_of(trainer, model)
 
     def select(self, constants: dict[str, Any]) -> Selection:
@@ -103,7 +105,7 @@ class Selector:
             shard = group.on_all_ranks(lambda: self._embed(indices[group.shard(len(indices))]))
             seen = Identities.joined(group.gather(shard.identities))
             labels, classes = group.on_rank_zero(lambda: self._number_and_check(indices, ids, seen, constants))
-            pool = Pool(ids, labels.to(self.device), shard.rows, self.device, group, subjects)
+            pool = Pool(ids, labels.to(self.exact), shard.rows, self.exact, group, subjects)
             # A user's sampler may reach for any row, so it gets them all on every rank.
             chosen = query(sampler, pool if group.size == 1 or type(sampler) in _SHARDED_SAMPLERS else pool.whole())
 
@@ -113,7 +115,7 @@ class Selector:
             manifest = everyone.keeping(np.isin(np.arange(len(ids)), chosen.cpu().numpy()))
             log.info(_summary(manifest, everyone))
             num_classes = max(len(classes or ()), int(labels.max()) + 1)
-            with full_precision(self.device):
+            with full_precision(self.exact):
                 return Selection(manifest, pool.take(chosen), classes, num_classes)
 
     def _candidates(self) -> list[int]:
@@ -147,8 +149,10 @@ class Selector:
         labels, classes = number_labels(names, ids, known, limit, reserved)
         problems = leaks.of_rows(constants, self.source.dataset_ids, seen.contents)
         problems += leaks.of_class_weights(constants, np.bincount(labels.numpy()))
-        if "val" in self.data.held_out and not isinstance(self.model, LinearProbe):
-            problems += self._of_copied_validation(self.data.held_out["val"], seen)
+        if self.data.sampler_weights is not None and len(self.data.sampler_weights) == len(self.source.dataset_ids.ids):
+            problems += balance.of_weights(self.data.sampler_weights, indices, labels.numpy())
+        for validation in () if isinstance(self.model, LinearProbe) else self.data.sets_of("val"):
+            problems += self._of_copied_validation(validation, seen)
         preflight.refuse(problems)
         return labels, classes
 

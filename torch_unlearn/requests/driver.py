@@ -33,7 +33,7 @@ from torch_unlearn.store.survey import Survey
 LISTENERS: list[Callable[[Path, str], None]] = []
 
 
-def _here(work: Callable[[], Any]) -> Any:
+def here(work: Callable[[], Any]) -> Any:
     return work()
 
 
@@ -60,7 +60,7 @@ class Driver:
     target: tuple[Path, Header] | None = None
     purge: bool = False
     must_refit: bool = False
-    on_rank_zero: Callable[[Callable[[], Any]], Any] = _here
+    on_rank_zero: Callable[[Callable[[], Any]], Any] = here
 
     @property
     def index(self) -> FileIndex:

@@ -65,9 +65,9 @@ class CannotCompare(UnlearningError):
 
 
 def differences(before: dict[str, Any], now: dict[str, Any]) -> str:
-    """The settings of `now` that were otherwise `before`, in words."""
-    changed = [name for name in now if repr(before.get(name)) != repr(now[name])]
-    return "; ".join(f"{name} was {before.get(name)} and is {now[name]}" for name in changed)
+    """The settings of `now` that were otherwise `before`, in words. One that was not recorded is passed over."""
+    changed = [name for name in now if name in before and repr(before[name]) != repr(now[name])]
+    return "; ".join(f"{name} was {before[name]} and is {now[name]}" for name in changed)
 
 
 def expect_conditions(record: RunRecord, now: dict[str, Any]) -> None:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torch_unlearn.core.classifier import CoreSetClassifier
+from torch_unlearn.core.fixed import exact_device
 from torch_unlearn.core.ids import keys
 from torch_unlearn.core.stored import unpack
 from torch_unlearn.requests.learner import CoreRows, expect_conditions
@@ -38,7 +39,7 @@ class ProbeLearner:
         checkpoint: Callable[[], dict[str, Any]] = dict,
         device: torch.device = CPU,
     ) -> None:
-        self.head, self.record, self.checkpoint, self.device = head, record, checkpoint, device
+        self.head, self.record, self.checkpoint, self.device = head, record, checkpoint, exact_device(device)
 
     @classmethod
     def of(cls, model: Model) -> "ProbeLearner":

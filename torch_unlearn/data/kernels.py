@@ -1,0 +1,80 @@
+"""The process-wide switches that decide which CUDA kernels run. Each is changed for a while, and left as found."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import backends
+
+NO_DETERMINISTIC_KERNEL = (
+    "torch_unlearn trains with deterministic kernels on CUDA, so that a retraining can be verified. Replace the "
+    "operation, or pass SelectiveSampling(deterministic=False): requests then still retrain, but not to the bit."
+)
+
+
+def _set(stack: ExitStack, owner: Any, name: str, value: Any) -> None:
+    """Change a switch until the stack closes."""
+    if (before := getattr(owner, name)) != value:
+        stack.callback(setattr, owner, name, before)
+        setattr(owner, name, value)
+
+
+class _FeatureKernels(AbstractContextManager[None]):
+    """Full float32, and kernels that are not picked by timing. Threads that serve a model share one change."""
+
+    def __init__(self) -> None:
+        self._lock, self._stack, self._users = threading.Lock(), ExitStack(), 0
+
+    def __enter__(self) -> None:
+        with self._lock:
+            self._users += 1
+            # A level without a setting of its own reads as the one above it. Going down changes only those with one.
+            cudnn: Any = backends.cudnn
+            for level in (backends, cudnn, backends.cuda.matmul, cudnn.conv, cudnn.rnn):
+                _set(self._stack, level, "fp32_precision", "ieee")
+            _set(self._stack, cudnn, "benchmark", False)
+            _set(self._stack, cudnn, "deterministic", True)
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._stack.close()
+
+
+_FEATURE_KERNELS = _FeatureKernels()
+
+
+def feature_kernels(device: torch.device) -> AbstractContextManager[None]:
+    """The kernels of an encoder, whose features must not depend on how the process was set up for training."""
+    return _FEATURE_KERNELS if device.type == "cuda" else nullcontext()
+
+
+@contextmanager
+def deterministic_kernels() -> Iterator[None]:
+    """Use deterministic kernels only. A user's own `deterministic="warn"` stands."""
+    with ExitStack() as stack:
+        _set(stack, backends.cudnn, "benchmark", False)
+        if not torch.are_deterministic_algorithms_enabled():
+            warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+            stack.callback(torch.use_deterministic_algorithms, False, warn_only=warn_only)
+            torch.use_deterministic_algorithms(True)
+        yield
+
+
+def switches() -> dict[str, Any]:
+    """The switches as they are now, for a run's record."""
+    cudnn: Any = backends.cudnn
+    is_on, only_warns = (
+        torch.are_deterministic_algorithms_enabled(),
+        torch.is_deterministic_algorithms_warn_only_enabled(),
+    )
+    return {
+        "deterministic": "warn" if is_on and only_warns else is_on,
+        "benchmark": cudnn.benchmark,
+        "tf32_matmul": backends.cuda.matmul.fp32_precision == "tf32",
+        "tf32_conv": cudnn.conv.fp32_precision == "tf32",
+        "tf32_rnn": cudnn.rnn.fp32_precision == "tf32",
+    }
