@@ -15,6 +15,8 @@ from tests import helpers as h
 from torch_unlearn.cli.main import main
 from torch_unlearn.data import encoders
 
+ON_WRITERS = {"writers.yaml", "existing_project.yaml"}
+
 
 @pytest.fixture(autouse=True)
 def small_data(monkeypatch):
@@ -40,7 +42,7 @@ def untrained(load, *arguments):
         return load(*arguments[:-1], False)
 
 
-@pytest.mark.parametrize("config", sorted({path.name for path in (h.REPO / "configs").iterdir()} - {"writers.yaml"}))
+@pytest.mark.parametrize("config", sorted({path.name for path in (h.REPO / "configs").iterdir()} - ON_WRITERS))
 def test_a_config_fits_forgets_reselects_and_verifies(config, capsys):
     def run(*arguments):
         capsys.readouterr()

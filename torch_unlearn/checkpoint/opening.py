@@ -58,20 +58,23 @@ class Opened:
     def locked(self) -> Iterator[FileIndex]:
         """Take the ledger's lock, and catch up with a process that held it first."""
         with self.index.ledger.lock():
-            if files.signature_at(self.path) != self.header.signature:
-                self.header = read_header(self.path)
+            self._catch_up()
             yield self.index
+
+    def _catch_up(self) -> None:
+        if files.signature_at(self.path) != self.header.signature:
+            self.header = read_header(self.path)
 
     @contextlib.contextmanager
     def locked_by_rank_zero(self) -> Iterator[FileIndex | None]:
-        """`locked` for all ranks at once. Each gets the header that the first one found."""
+        """`locked` for all ranks at once."""
         with contextlib.ExitStack() as stack:
 
-            def lock() -> Header:
+            def lock() -> None:
                 stack.enter_context(self.locked())
-                return self.header
 
-            self.header = self.on_rank_zero(lock)
+            self.on_rank_zero(lock)
+            self._catch_up()
             yield self.found
 
     def refuse_stale(self) -> None:

@@ -106,10 +106,9 @@ def fit(config: str, overrides: list[str]) -> dict[str, Any]:
     folder = folder or Path(trainer.log_dir or ".")
     trainer.save_checkpoint(folder / MODEL, weights_only=False)
     if data.index is not None:
+        has_names = bool(_names(cli.config.data))
         text = documents.CONFIG_TITLE + cli.parser.dump(cli.config, skip_none=False)
-        documents.write_document(
-            data.index, files.locate(folder / CONFIG), text, data.run.current, bool(_names(cli.config.data))
-        )
+        documents.write_document(data.index, files.locate(folder / CONFIG), text, data.run.current, has_names)
     tested = trainer.test(cli.model, data, verbose=False) if data.test_dataset is not None else []
     scores = {name: value for of_loader in tested for name, value in of_loader.items()}
     result = {"checkpoint": str(folder / MODEL), "config": str(folder / CONFIG)}

@@ -97,7 +97,8 @@ class Batches(Dataset[Any]):
         return self._collating.map(self.collate, [rows], [seeds[0] ^ 1])[0]
 
     def _seeds(self, slots: list[int], epoch: int, repeats: NDArray[np.uint64] | int = 0) -> list[int]:
-        seeds: list[int] = mix(epoch_hashes(self.hashes[slots], self.seed, epoch) + repeats, 1).tolist()
+        draws = epoch_hashes(self.hashes[slots], self.seed, epoch) + np.asarray(repeats, np.uint64)
+        seeds: list[int] = mix(draws, 1).tolist()
         return seeds
 
     def _row(self, slot: int) -> Any:

@@ -67,10 +67,8 @@ def deterministic_kernels() -> Iterator[None]:
 def switches() -> dict[str, Any]:
     """The switches as they are now, for a run's record."""
     cudnn: Any = backends.cudnn
-    is_on, only_warns = (
-        torch.are_deterministic_algorithms_enabled(),
-        torch.is_deterministic_algorithms_warn_only_enabled(),
-    )
+    is_on = torch.are_deterministic_algorithms_enabled()
+    only_warns = torch.is_deterministic_algorithms_warn_only_enabled()
     return {
         "deterministic": "warn" if is_on and only_warns else is_on,
         "benchmark": cudnn.benchmark,

@@ -7,7 +7,7 @@ from lightning.pytorch import LightningModule, Trainer
 
 from torch_unlearn.data.kernels import NO_DETERMINISTIC_KERNEL
 from torch_unlearn.errors import UnlearningError
-from torch_unlearn.lightning import _compat, preflight
+from torch_unlearn.lightning import _compat, preflight, repeatable
 from torch_unlearn.lightning.datamodule import UnlearningDataModule
 from torch_unlearn.lightning.imports import refuse_other_lightning
 from torch_unlearn.lightning.run import Run
@@ -46,6 +46,7 @@ class SelectiveSampling(Sampling):
             )
         if data.latest_run is None or not data.latest_run.is_busy:
             raise UnlearningError(f"{type(data).__name__}.setup must call super().setup(stage).")
+        self.fit_scope.enter_context(repeatable.training_kernels(trainer))
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if run := _run(trainer):
@@ -75,10 +76,12 @@ class SelectiveSampling(Sampling):
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit" and (data := _data(trainer)):
+            self.fit_scope.close()
             data.on_fit_over(has_failed=False)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         if trainer.state.fn == "fit" and (data := _data(trainer)):
+            self.fit_scope.close()
             data.on_fit_over(has_failed=True)
             if self.deterministic and "does not have a deterministic implementation" in str(exception):
                 exception.add_note(NO_DETERMINISTIC_KERNEL)

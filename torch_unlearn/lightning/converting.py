@@ -44,7 +44,7 @@ class Converted(LightningDataModule):
         """Give the user's hooks the Trainer, which they may ask whether it is training."""
         if self.own is None:
             return
-        if trainer.reload_dataloaders_every_n_epochs:
+        if trainer.reload_dataloaders_every_n_epochs:  # type: ignore[attr-defined]
             raise UnlearningError(
                 f"The Trainer has reload_dataloaders_every_n_epochs, but the loaders of {type(self.own).__name__} are "
                 "read once, so a change between epochs would be lost. Remove the setting."
@@ -75,7 +75,7 @@ def arguments_for(own: LightningDataModule, ids: Any, subjects: Any, options: di
     loaders.refuse_loaders(_problems(own, given))
 
     (loader,) = loaders.loaders_in(given.pop("training"))
-    train = loaders.dataset_of(loader, "training")
+    train = loaders.dataset_of(loader)
     arguments = loaders.settings_of(loader) | {"shuffle": loaders.is_shuffled(loader), "drop_last": loader.drop_last}
     arguments |= {"train_dataset": train} | {f"{split}_dataset": held_out for split, held_out in given.items()}
     if isinstance(loader.sampler, WeightedRandomSampler) and "balance" not in options:
@@ -86,7 +86,7 @@ def arguments_for(own: LightningDataModule, ids: Any, subjects: Any, options: di
         of_train = _values_for(train, values, train)
         arguments[what] = values if of_train is None else of_train
         for split, held_out in given.items():
-            datasets = [loaders.dataset_of(part, split) for part in loaders.loaders_in(held_out)]
+            datasets = [loaders.dataset_of(part) for part in loaders.loaders_in(held_out)]
             each = [_values_for(dataset, values, train) for dataset in datasets]
             arguments[f"{split}_{what}"] = loaders.arranged_like(held_out, each)
     return arguments | options

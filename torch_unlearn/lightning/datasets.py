@@ -143,8 +143,8 @@ class Datasets(LightningDataModule):
 
     def _loader(self, source: Source, batches: Batches, **order: Any) -> DataLoader[Any]:
         # With its own generator, a loader draws nothing from the global one, whatever its workers do.
-        options = self._settings(source) | {"collate_fn": unchanged, "generator": torch.Generator()}
-        return DataLoader(batches, **options | order)
+        own: dict[str, Any] = {"collate_fn": unchanged, "generator": torch.Generator()}
+        return DataLoader(batches, **self._settings(source) | own | order)
 
     def core_loader(self, record: RunRecord, group: Group, epoch: int) -> DataLoader[Any]:
         """The batches that train a network."""

@@ -51,9 +51,8 @@ def loaders_in(given: Any) -> list[DataLoader[Any]]:
     return list(parts) if all(isinstance(part, DataLoader) for part in parts) else []
 
 
-def dataset_of(loader: DataLoader[Any], what: str) -> Any:
+def dataset_of(loader: DataLoader[Any]) -> Any:
     """The examples that a loader goes through."""
-    check_dataset(loader.dataset, f"dataset of the {what} loader")
     if isinstance(loader.sampler, SubsetRandomSampler):
         return Subset(loader.dataset, [int(index) for index in loader.sampler.indices])
     return loader.dataset
@@ -72,6 +71,7 @@ def is_shuffled(loader: DataLoader[Any]) -> bool:
 
 def of_loader(loader: DataLoader[Any], what: str) -> list[str]:
     """The parts of a loader that the library's own could not stand in for."""
+    check_dataset(loader.dataset, f"dataset of the {what} loader")
     problems, sampler = [], loader.sampler
     if type(loader).__iter__ is not DataLoader.__iter__:
         problems.append(
@@ -116,7 +116,7 @@ def held_out_sets(split: str, given: Any, ids: Any, subjects: Any) -> dict[str, 
     names = [split, *(f"{split}/set{number}" for number in range(2, len(loaders) + 1))]
     each_ids, each_subjects = _each(ids, given, f"{split}_ids"), _each(subjects, given, f"{split}_subjects")
     return {
-        name: HeldOut(dataset_of(loader, split), own_ids, own_subjects, settings_of(loader))
+        name: HeldOut(dataset_of(loader), own_ids, own_subjects, settings_of(loader))
         for name, loader, own_ids, own_subjects in zip(names, loaders, each_ids, each_subjects, strict=True)
     }
 

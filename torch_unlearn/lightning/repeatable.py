@@ -37,9 +37,8 @@ def conditions(trainer: Trainer, data: Datasets) -> dict[str, Any]:
     loading["balance"] = data.balance
     versions = {"lightning": lightning.__version__, "validates": data.val_dataset is not None}
     device = trainer.strategy.root_device
-    return (
-        environment(device) | versions | settings | loading | (_gpu_kernels(trainer) if device.type == "cuda" else {})
-    )
+    switches = _gpu_kernels(trainer) if device.type == "cuda" else {}
+    return environment(device) | versions | settings | loading | switches
 
 
 def training_kernels(trainer: Trainer) -> AbstractContextManager[None]:

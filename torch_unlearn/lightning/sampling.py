@@ -1,5 +1,7 @@
 """The user's choice of how a core is selected."""
 
+from contextlib import ExitStack
+
 from lightning.pytorch import Callback, Trainer
 from torch import nn
 
@@ -10,7 +12,11 @@ from torch_unlearn.lightning import _compat
 
 
 class Sampling(Callback):
-    """The settings of `SelectiveSampling`, whose docstring has the arguments."""
+    """The settings of `SelectiveSampling`, whose docstring has the arguments.
+
+    Attributes:
+        fit_scope: Puts back the process-wide switches that the fit in progress has changed.
+    """
 
     def __init__(
         self,
@@ -24,6 +30,7 @@ class Sampling(Callback):
         self.encoder, self.deterministic = encoder, deterministic
         self.seed: int = getattr(self.sampler, "seed", 0) if seed is None else seed
         check_count(self.seed, "The seed", least=0)
+        self.fit_scope = ExitStack()
 
 
 def sampling_of(trainer: Trainer) -> Sampling:
