@@ -41,7 +41,7 @@ def build():
 
 if __name__ == "__main__":
     found, path = {}, "run/model.ckpt"
-    assert main(["fit", "--config", "ddp.yaml"]) == 0
+    # This call starts the second rank, and makes the run one of two ranks.
     found["reselected"] = reselect_checkpoint(path, build)
     core = open_checkpoint(Path(path)).record.manifest.ids
     try:
@@ -53,8 +53,10 @@ if __name__ == "__main__":
     found["verified"] = verify_checkpoint(path, build)
     found["verified_otherwise"] = verify_checkpoint(path, lambda: (h.trainer(**DDP), OtherLoss(), build()[2]))
 
-    # The test erases one more example with the command, and expects this model.
+    target = [path, "--config", "ddp.yaml", "--json"]
+    found["codes"] = [main(["forget", *target, "--indices", str(core[2])]), main(["verify", *target[:-1]])]
+
     survivors = [rows()[index] for index in core[3:]]
     trainer, model, _ = h.fit(h.Net(), survivors, "fresh", options=DDP, ids=core[3:], batch_size=4, balance=True)
     trainer.save_checkpoint("fresh/model.ckpt")
-    Path(f"rank{trainer.global_rank}.json").write_text(json.dumps(found | {"next": core[2]}))
+    Path(f"rank{trainer.global_rank}.json").write_text(json.dumps(found))

@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader
 
 from tests import helpers as h
 from torch_unlearn import (
+    ImageClassifier,
     LinearProbe,
     SelectiveSampling,
     UnlearningDataModule,
@@ -116,13 +117,17 @@ def test_every_validation_set_steers_and_every_loader_leaves_erased_people_out()
     assert verify_checkpoint(trainer.checkpoint_callback.best_model_path, build)
 
 
-def test_a_probe_scores_each_loader_apart():
-    inputs, labels = h.blobs(30, 1)
+@pytest.mark.parametrize("make", [lambda: LinearProbe(torch.nn.Flatten()), lambda: ImageClassifier(3, channels=1)])
+def test_the_librarys_models_score_each_loader_apart(make):
+    torch.manual_seed(0)
+    inputs, labels = h.blobs(31, 1)
+    inputs, rows = inputs.view(-1, 1, 2, 4), [(row.view(1, 2, 4), label) for row, label in ROWS]
     sets = [DataLoader(td.TensorDataset(inputs, (labels + shift) % 3), 8) for shift in (0, 1)]
-    trainer, model, data = h.fit(LinearProbe(), test_dataset=sets, val_dataset=sets)
+    trainer, model, data = h.fit(make(), rows, test_dataset=sets, val_dataset=sets)
     right, wrong = trainer.test(model, data, verbose=False)
-    expected = [(model(inputs).argmax(1) == (labels + shift) % 3).float().mean().item() for shift in (0, 1)]
+    expected = [(model.eval()(inputs).argmax(1) == (labels + shift) % 3).float().mean().item() for shift in (0, 1)]
     assert [right["test_acc/dataloader_idx_0"], wrong["test_acc/dataloader_idx_1"]] == pytest.approx(expected)
+    assert expected[0] != expected[1]
 
 
 @pytest.mark.parametrize(

@@ -14,19 +14,13 @@ from torch_unlearn.lightning.repeatable import check_schedule
 
 def test_python_and_the_command_retrain_and_verify_with_the_runs_ranks():
     Path("ddp.yaml").write_text(ranks.CONFIG)
-    h.python(ranks.__file__)
+    h.saved(h.Net(), dataset=ranks.rows())
+    printed = h.python(ranks.__file__).stdout
     first, second = (json.loads(Path(f"rank{rank}.json").read_text()) for rank in range(2))
-    assert (
-        first == second
-        and "negative" in first["refusal"]
-        and str(Path("run/model.ckpt").resolve()) in first["reselected"]
-    )
+    assert first == second and "negative" in first["refusal"]
+    assert str(Path("run/model.ckpt").resolve()) in first["reselected"]
     assert first["retrained"] == [False, True] and first["verified"] and not first["verified_otherwise"]
-
-    # Here the request itself starts the second rank, which must print nothing.
-    target = ["run/model.ckpt", "--config", "run/config.yaml", "--json"]
-    receipt = json.loads(h.python("-m", "torch_unlearn", "forget", *target, "--indices", first["next"]).stdout)
-    assert receipt["retrained"] and receipt["done"]
+    assert first["codes"] == [0, 0] and printed.count('"retrained": true') == printed.count("Verified") == 1
     assert h.same(h.weights("run/model.ckpt"), h.weights("fresh/model.ckpt"))
     with pytest.raises(UnlearningError, match="world_size was 2 and is 1"):
         verify_checkpoint("run/model.ckpt", lambda: (h.trainer(), *ranks.build()[1:]))

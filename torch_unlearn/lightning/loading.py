@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 from typing import Any, Self
 
+import torch
 from lightning.pytorch import LightningModule
 
 from torch_unlearn.lightning.blocking import watch
@@ -17,6 +18,19 @@ class CheckedModule(LightningModule):
     """A LightningModule whose `load_from_checkpoint` asks the ledger first."""
 
     loaded_from: Path | None = None
+
+    def log_metric(self, path: str, dataloader_idx: int, *values: Any, **options: Any) -> None:
+        """Update and log the metric at an attribute's path. Each further loader gets a copy of its own."""
+        holder, _, name = path.rpartition(".")
+        owner: Any = self.get_submodule(holder)
+        suffix = f"_{dataloader_idx}" if dataloader_idx else ""
+        if not hasattr(owner, name + suffix):
+            with torch.inference_mode(False):
+                owner.add_module(name + suffix, getattr(owner, name).clone())
+                getattr(owner, name + suffix).reset()
+        metric = getattr(owner, name + suffix)
+        metric.update(*values)
+        self.log(name, metric, metric_attribute=path + suffix, **options)
 
     @classmethod
     def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Self:

@@ -121,17 +121,15 @@ class ImageClassifier(CheckedModule):
         images, labels = self._split(batch)
         return nn.functional.cross_entropy(self(self._augment(self._fit(images))), labels)
 
-    def validation_step(self, batch: Any, batch_idx: int) -> None:
+    def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
         images, labels = self._split(batch)
-        self.val_acc.update(self(images), labels)
-        self.log("val_acc", self.val_acc, prog_bar=True)
+        self.log_metric("val_acc", dataloader_idx, self(images), labels, prog_bar=True)
 
-    def test_step(self, batch: Any, batch_idx: int) -> None:
+    def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
         images, labels = self._split(batch)
-        self.test_acc.update(self(images), labels)
-        self.log("test_acc", self.test_acc)
+        self.log_metric("test_acc", dataloader_idx, self(images), labels)
 
-    def predict_step(self, batch: Any, batch_idx: int) -> Tensor:
+    def predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
         return self.forward(input_of(batch, self._keys()[0])).softmax(1)
 
     def configure_optimizers(self) -> Any:

@@ -88,7 +88,7 @@ class LinearProbe(CheckedModule):
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         return self.anchor * 0
 
-    def _evaluate(self, batch: Any, stage: str) -> None:
+    def _evaluate(self, batch: Any, stage: str, dataloader_idx: int) -> None:
         inputs, labels = (batch[place] for place in places(batch))
         probabilities, labels = self.predict_proba(inputs), labels.long().reshape(-1, 1)
         if labels.max() > (last := probabilities.shape[1] - 1) or labels.min() < 0:
@@ -98,17 +98,16 @@ class LinearProbe(CheckedModule):
             "loss": -probabilities.gather(1, labels).clamp_min(1e-30).log(),
         }
         for name, value in values.items():
-            metric: Any = self.metrics[f"{stage}_{name}"]
-            metric.update(value.float())
-            self.log(f"{stage}_{name}", metric, prog_bar=name == "acc", batch_size=len(labels))
+            path = f"metrics.{stage}_{name}"
+            self.log_metric(path, dataloader_idx, value.float(), prog_bar=name == "acc", batch_size=len(labels))
 
-    def validation_step(self, batch: Any, batch_idx: int) -> None:
-        self._evaluate(batch, "val")
+    def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
+        self._evaluate(batch, "val", dataloader_idx)
 
-    def test_step(self, batch: Any, batch_idx: int) -> None:
-        self._evaluate(batch, "test")
+    def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
+        self._evaluate(batch, "test", dataloader_idx)
 
-    def predict_step(self, batch: Any, batch_idx: int) -> Tensor:
+    def predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
         return self.predict_proba(input_of(batch))
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
