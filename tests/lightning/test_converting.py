@@ -117,6 +117,12 @@ def test_every_validation_set_steers_and_every_loader_leaves_erased_people_out()
     assert verify_checkpoint(trainer.checkpoint_callback.best_model_path, build)
 
 
+def test_one_validation_set_may_lose_all_its_examples():
+    trainer = h.trainer(callbacks=[ModelCheckpoint(monitor="val_loss/dataloader_idx_0")])
+    trainer.fit(Net(), data := convert(Own(), subjects="owners"))
+    assert data.unlearn(subjects=["ann", "bob"]).done and len(data.run.current.validation.ids) == 20
+
+
 @pytest.mark.parametrize("make", [lambda: LinearProbe(torch.nn.Flatten()), lambda: ImageClassifier(3, channels=1)])
 def test_the_librarys_models_score_each_loader_apart(make):
     torch.manual_seed(0)

@@ -148,7 +148,7 @@ class Selector:
         known, reserved = known_classes(self.data, self.source, self.before, names)
         labels, classes = number_labels(names, ids, known, limit, reserved)
         problems = leaks.of_rows(constants, self.source.dataset_ids, seen.contents)
-        problems += leaks.of_class_weights(constants, np.bincount(labels.numpy()))
+        problems += leaks.of_class_weights(constants, np.bincount(labels.numpy()), len(self.source.dataset_ids.ids))
         if self.data.sampler_weights is not None and len(self.data.sampler_weights) == len(self.source.dataset_ids.ids):
             problems += balance.of_weights(self.data.sampler_weights, indices, labels.numpy())
         for validation in () if isinstance(self.model, LinearProbe) else self.data.sets_of("val"):

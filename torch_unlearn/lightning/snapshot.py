@@ -21,6 +21,7 @@ from torch_unlearn.lightning import _compat
 from torch_unlearn.lightning.repeatable import shapes_of
 
 _State = tuple[object, type, dict[str, Any]]
+_KEPT = "_unlearning_snapshot"
 
 
 class Snapshot:
@@ -45,8 +46,18 @@ class Snapshot:
         self._memo: dict[int, Any] = outside | {id(owner): owner for owner in owners}
         self._states = self._copy([(owner, type(owner), vars(owner)) for owner in owners])
 
-    def go_back_to(self, earlier: "Snapshot") -> None:
-        """For the objects that an earlier snapshot knows, take the state that it has. A resumed model has trained."""
+    def __reduce__(self) -> tuple[type[None], tuple[()]]:
+        """A copy or a pickle of a model has None in the place of its snapshot."""
+        return type(None), ()
+
+    def stay_with(self, model: LightningModule) -> None:
+        """Be found again by whichever Trainer and DataModule resume this model, and live no longer than it does."""
+        vars(model)[_KEPT] = self
+
+    def go_back(self, model: LightningModule) -> None:
+        """If the model has trained before, take its state from the snapshot of that time."""
+        if (earlier := vars(model).get(_KEPT)) is None:
+            return
         known = {id(state[0]): state for state in earlier._states}
         self._states = [known.get(id(state[0]), state) for state in self._states]
         self._memo = earlier._memo | self._memo
@@ -62,12 +73,16 @@ class Snapshot:
                 "torch.nn.utils.parametrizations in place of the old weight_norm and spectral_norm."
             ) from error
 
+    def knows(self, optimizer: object) -> bool:
+        """Whether the first state of an optimizer or a schedule has been kept."""
+        return any(known() is optimizer for known, _ in self._optimizers)
+
     def note_optimizers(self, trainer: Trainer) -> None:
         """Keep the first state of each optimizer and schedule, for those that the next fit will get again."""
         self._optimizers = [(known, state) for known, state in self._optimizers if known() is not None]
         parts: list[Any] = [*trainer.optimizers, *(config.scheduler for config in trainer.lr_scheduler_configs)]
         for part in parts:
-            if not any(known() is part for known, _ in self._optimizers):
+            if not self.knows(part):
                 self._optimizers.append((weakref.ref(part), copy.deepcopy(part.state_dict(), dict(self._memo))))
 
     def restore(self) -> None:
