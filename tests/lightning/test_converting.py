@@ -1,5 +1,8 @@
 """Taking over a project's own DataModule, its imports and its compiled model."""
 
+import copy
+import pickle
+
 import lightning.pytorch as L
 import pytest
 import torch
@@ -165,6 +168,12 @@ def test_hooks_attributes_and_predictions_are_the_projects_own():
     assert not hasattr(data, "nothing")
     with pytest.raises(UnlearningError, match="reload_dataloaders_every_n_epochs"):
         h.trainer(reload_dataloaders_every_n_epochs=1).fit(Net(), convert(Own()))
+
+
+def test_the_projects_datamodule_can_go_to_a_spawned_worker_without_the_trainer():
+    h.trainer().fit(Net(), data := convert(Own()))
+    assert data.own.trainer.max_epochs == 2 and pickle.loads(pickle.dumps(data.own)).trainer is None
+    assert copy.deepcopy(data).num_classes == 3
 
 
 class Prefetching(DataLoader):

@@ -12,6 +12,7 @@ from tests import helpers as h
 from tests.lightning import mac
 from torch_unlearn import CoreSetClassifier, ImageClassifier, LinearProbe, UnlearningDataModule, verify_checkpoint
 from torch_unlearn.data import kernels
+from torch_unlearn.data.seeding import isolated
 from torch_unlearn.lightning import repeatable
 
 AUTO, CUDA = {"accelerator": "auto"}, torch.device("cuda")
@@ -68,6 +69,16 @@ def test_the_classifier_takes_features_from_a_macs_gpu():
         classifier = CoreSetClassifier().to("mps").fit(features.to("mps"), labels.float().to("mps"))
         scores = classifier(features.to("mps"))
     assert torch.equal(scores, CoreSetClassifier().fit(features, labels)(features))
+
+
+def test_a_macs_generator_is_put_back_with_the_others(monkeypatch):
+    states = ["before"]
+    monkeypatch.setattr(backends.mps, "is_available", lambda: True)
+    monkeypatch.setattr(torch.mps, "get_rng_state", lambda: states[-1])
+    monkeypatch.setattr(torch.mps, "set_rng_state", states.append)
+    with isolated():
+        states.append("after a draw")
+    assert states[-1] == "before"
 
 
 @pytest.fixture

@@ -1,7 +1,7 @@
 """Taking over a project's own DataModule: its datasets, the settings of its loaders, its hooks and its attributes."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 from lightning.pytorch import LightningDataModule, Trainer
@@ -16,6 +16,19 @@ from torch_unlearn.lightning import loaders
 from torch_unlearn.lightning.imports import refuse_other_lightning
 
 _BATCH_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
+
+
+class _LentTrainer:
+    """The Trainer, for the user's DataModule. A spawned worker, which gets that with any of its methods, gets None."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._lent = trainer
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._lent, name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()
 
 
 class Converted(LightningDataModule):
@@ -49,7 +62,7 @@ class Converted(LightningDataModule):
                 f"The Trainer has reload_dataloaders_every_n_epochs, but the loaders of {type(self.own).__name__} are "
                 "read once, so a change between epochs would be lost. Remove the setting."
             )
-        self.own.trainer = trainer
+        self.own.trainer = cast(Trainer, _LentTrainer(trainer))
 
     def __setattr__(self, name: str, value: Any) -> None:
         # A Trainer of the other package does this first, and would next fail with "Expected a parent".
