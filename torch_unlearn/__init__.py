@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from torch_unlearn.core.classifier import CoreSetClassifier as CoreSetClassifier
     from torch_unlearn.core.heads import KernelRidge as KernelRidge
     from torch_unlearn.core.heads import Oracle as Oracle
+    from torch_unlearn.core.heads import RandomFeatures as RandomFeatures
     from torch_unlearn.core.heads import Ridge as Ridge
     from torch_unlearn.core.pool import Pool as Pool
     from torch_unlearn.core.receipt import Receipt as Receipt
@@ -25,15 +26,17 @@ if TYPE_CHECKING:
     from torch_unlearn.core.samplers import Sampler as Sampler
     from torch_unlearn.core.samplers import Uniform as Uniform
     from torch_unlearn.core.samplers.check import check_sampler as check_sampler
-    from torch_unlearn.data.encoders import PretrainedEncoder as PretrainedEncoder
     from torch_unlearn.data.images import ImageFolder as ImageFolder
     from torch_unlearn.data.images import vision_dataset as vision_dataset
+    from torch_unlearn.data.pretrained import PretrainedEncoder as PretrainedEncoder
+    from torch_unlearn.data.text import TextEncoder as TextEncoder
     from torch_unlearn.errors import PendingError as PendingError
     from torch_unlearn.errors import UnlearningError as UnlearningError
     from torch_unlearn.lightning.callback import SelectiveSampling as SelectiveSampling
     from torch_unlearn.lightning.datamodule import UnlearningDataModule as UnlearningDataModule
     from torch_unlearn.lightning.networks import ImageClassifier as ImageClassifier
     from torch_unlearn.lightning.probe import LinearProbe as LinearProbe
+    from torch_unlearn.planning.budgets import plan_budgets as plan_budgets
 
 # Names load on first use, so that the classifier does not wait for Lightning, nor `--help` for torch.
 _MODULES = {
@@ -45,17 +48,19 @@ _MODULES = {
     "checkpoint.verify": ["verify_checkpoint"],
     "core.classifier": ["CoreSetClassifier"],
     "core.samplers.check": ["check_sampler"],
-    "core.heads": ["KernelRidge", "Oracle", "Ridge"],
+    "core.heads": ["KernelRidge", "Oracle", "RandomFeatures", "Ridge"],
     "core.pool": ["Pool"],
     "core.receipt": ["Receipt"],
     "core.samplers": ["BBQ", "Budgeted", "GeneralBBQ", "Sampler", "Uniform"],
-    "data.encoders": ["PretrainedEncoder"],
     "data.images": ["ImageFolder", "vision_dataset"],
+    "data.pretrained": ["PretrainedEncoder"],
+    "data.text": ["TextEncoder"],
     "errors": ["PendingError", "UnlearningError"],
     "lightning.callback": ["SelectiveSampling"],
     "lightning.datamodule": ["UnlearningDataModule"],
     "lightning.networks": ["ImageClassifier"],
     "lightning.probe": ["LinearProbe"],
+    "planning.budgets": ["plan_budgets"],
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}
 __all__ = sorted(_HOMES)

@@ -73,3 +73,8 @@ def test_a_retraining_without_the_runs_balance_is_refused():
 def test_a_sampler_that_does_not_weigh_classes_is_refused(sampler, message):
     with pytest.raises(UnlearningError, match=message):
         h.fit(h.Net(), SKEWED, sampler=sampler)
+
+
+def test_targets_that_are_no_classes_cannot_be_balanced():
+    with pytest.raises(UnlearningError, match="needs one class for each example"):
+        h.fit(h.Net(), TensorDataset(INPUTS, INPUTS[:, 0]), options={"sampler": Uniform(60)}, balance=True)

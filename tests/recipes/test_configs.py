@@ -10,19 +10,17 @@ import numpy as np
 import pytest
 import torch
 
-from recipes.benchmarks import accuracy, costs, networks, scale, shared
+from recipes.benchmarks import accuracy, costs, networks, scale, shared, sized_networks, sizing
 from tests import helpers as h
 from torch_unlearn.cli.main import main
-from torch_unlearn.data import encoders
-
-ON_WRITERS = {"writers.yaml", "existing_project.yaml"}
+from torch_unlearn.data import pretrained
 
 
 @pytest.fixture(autouse=True)
 def small_data(monkeypatch):
     for loader in ("_from_timm", "_from_torchvision"):
-        real = getattr(encoders, loader)
-        monkeypatch.setattr(encoders, loader, functools.partial(untrained, real))
+        real = getattr(pretrained, loader)
+        monkeypatch.setattr(pretrained, loader, functools.partial(untrained, real))
     h.photos("photos", each=5)
     Path("datasets").mkdir()
     for split, count in (("train", 60), ("t10k", 20)):
@@ -42,7 +40,11 @@ def untrained(load, *arguments):
         return load(*arguments[:-1], False)
 
 
-@pytest.mark.parametrize("config", sorted({path.name for path in (h.REPO / "configs").iterdir()} - ON_WRITERS))
+# A config that reads a recipe is tested with that recipe.
+@pytest.mark.parametrize(
+    "config",
+    sorted(path.name for path in (h.REPO / "configs").iterdir() if "class_path: recipes." not in path.read_text()),
+)
 def test_a_config_fits_forgets_reselects_and_verifies(config, capsys):
     def run(*arguments):
         capsys.readouterr()
@@ -102,5 +104,13 @@ def test_the_benchmarks_run(monkeypatch, capsys):
     networks.run(data := shared.Data({"Fashion-MNIST": "datasets"}, Path("cache")), seeds=1)
     networks.run_retraining(data)
     scale._pool(3000, 8, 3)
+    monkeypatch.setattr(sizing, "REQUESTS", 2)
+    monkeypatch.setattr(sizing, "RandomFeatures", functools.partial(sizing.RandomFeatures, 16))
+    sizing.report_ridge(iter([("blobs", [split])]))
+    sizing.report_random_features({"blobs": split}, seeds=1)
+    sizing.report_fits({"blobs": split}, seeds=1)
+    sizing.report_requests(split, seeds=1)
+    sized_networks.report(sized_networks.FROM_SCRATCH[1:2], data, 1, sized_networks.in_turn)
     output = capsys.readouterr().out
     assert all(name in output for name in ("half of five", "DataModule", "the head alone", "SISA, 2 shards"))
+    assert all(name in output for name in ("against logistic", "warm start", "self-sized, 6 epochs"))

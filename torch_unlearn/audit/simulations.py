@@ -10,9 +10,10 @@ from torch import Tensor
 from torch_unlearn.audit.lab import Positions
 from torch_unlearn.core import fixed
 from torch_unlearn.core.classifier import CoreSetClassifier
+from torch_unlearn.core.heads import Head
 from torch_unlearn.core.pool import Pool
 from torch_unlearn.data.encoders import eval_mode
-from torch_unlearn.data.rows import places
+from torch_unlearn.data.keys import places
 from torch_unlearn.data.source import Source
 from torch_unlearn.errors import UnlearningError
 from torch_unlearn.lightning import _compat
@@ -31,12 +32,14 @@ def _keeping(everyone: RunRecord, core: Positions) -> RunRecord:
 class ProbeSimulation:
     """A LinearProbe's head, on rows that were embedded once. `held_out` is the test set's rows and labels."""
 
-    def __init__(self, pool: Pool, classes: int, held_out: tuple[Tensor, Tensor] | None = None) -> None:
+    def __init__(
+        self, pool: Pool, classes: int, held_out: tuple[Tensor, Tensor] | None = None, head: Head | None = None
+    ) -> None:
         self.pool, self.classes, self.held_out = pool, classes, held_out
         unread = np.zeros((len(pool), DIGEST_SIZE), np.uint8)
         manifest = Manifest(pool.ids, None, unread, pool.labels.cpu().numpy(), unread, None, {})
         self.everyone = RunRecord(manifest, "", 0, 0, len(pool), "", "", False, True, 0, classes)
-        self.learner = ProbeLearner(CoreSetClassifier().to(pool.device), self.everyone, device=pool.device)
+        self.learner = ProbeLearner(CoreSetClassifier(head=head).to(pool.device), self.everyone, device=pool.device)
         self._core: Positions = np.arange(0)
 
     def train(self, core: Positions) -> None:
@@ -105,9 +108,11 @@ class NetworkSimulation:
                 batch = _compat.before_transfer(model, trainer.precision_plugin.convert_input(batch))
                 batch = trainer.strategy.batch_to_device(batch)
                 inputs, label = (batch[place] for place in places(batch, *source.rows.keys))
-                labels.append(label.reshape(-1).long().cpu())
+                is_one_hot = label.numel() > len(label)
+                labels.append((label.argmax(1) if is_one_hot else label.reshape(-1)).long().cpu())
                 scores.append(self._forward(inputs, len(label)))
-        return torch.cat(scores), torch.cat(labels)
+        is_labelled = torch.cat(labels) >= 0
+        return torch.cat(scores)[is_labelled], torch.cat(labels)[is_labelled]
 
     def _forward(self, inputs: Any, count: int) -> Tensor:
         model, classes = self.learner.model, int(self.everyone.manifest.labels.max()) + 1

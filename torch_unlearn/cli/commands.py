@@ -23,12 +23,17 @@ _STATES = {
 }
 
 
+def _ranks(arguments: Namespace) -> int:
+    """How many ranks a command works with: those of a network's run, or one."""
+    if arguments.command in ("plan", "audit"):
+        return 1
+    record = Opened.at(arguments.checkpoint, arguments.ledger).record
+    return 1 if record.probe else int(record.conditions["world_size"])
+
+
 def _build(arguments: Namespace) -> Build | None:
     if arguments.config:
-        # A probe needs no more than one process, and an audit can use no more.
-        record = Opened.at(arguments.checkpoint, arguments.ledger).record
-        ranks = 1 if record.probe or arguments.command == "audit" else record.conditions["world_size"]
-        return partial(building.from_config, arguments.config, arguments.overrides, ranks)
+        return partial(building.from_config, arguments.config, arguments.overrides, _ranks(arguments))
     return building.from_function(arguments.build) if arguments.build else None
 
 
@@ -42,6 +47,15 @@ def demo(arguments: Namespace) -> Outcome:
 def fit(arguments: Namespace) -> Outcome:
     result = building.fit(arguments.config, arguments.overrides)
     return Outcome("\n".join(f"{name}: {value}" for name, value in result.items()), result or None)
+
+
+def plan(arguments: Namespace) -> Outcome:
+    from torch_unlearn.planning.budgets import plan_budgets
+
+    build = _build(arguments)
+    assert build is not None
+    budgets = plan_budgets(build, plot=arguments.plot)
+    return Outcome(str(budgets), budgets)
 
 
 def forget(arguments: Namespace) -> Outcome:

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch_unlearn.core import fixed
 from torch_unlearn.core.group import ALONE, Group
 from torch_unlearn.core.ids import Id, id_hashes, mix
+from torch_unlearn.core.labels import labelled
 from torch_unlearn.core.limits import check_features
 from torch_unlearn.errors import UnlearningError, some
 
@@ -79,6 +80,22 @@ class Pool:
         """Rows of this rank's share, on the device that does the arithmetic."""
         return self.rows.index_select(0, index.to(self.rows.device)).to(self.device)
 
+    def part(self, positions: NDArray[np.int64]) -> "Pool":
+        """The pool of a dataset that has only the examples at these ascending positions."""
+        index, places = torch.from_numpy(positions), positions.tolist()
+        rows = allocate(len(places), self.rows.shape[1] - fixed.EXTRA, self.device)
+        step = fixed.block_rows(self.rows.shape[1], self.device)
+        for some_positions, block in zip(index.split(step), rows.split(step), strict=True):
+            block.copy_(self.take(some_positions))
+        subjects = None if self.subjects is None else [self.subjects[place] for place in places]
+        return Pool([self.ids[place] for place in places], self.labels[index], rows, self.device, subjects=subjects)
+
+    def labelled(self) -> tuple["Pool", Tensor]:
+        """The pool of the examples that have a label, and their positions in this one."""
+        positions = labelled(self.labels.cpu().numpy())
+        pool = self if len(positions) == len(self) else self.part(positions)
+        return pool, torch.from_numpy(positions).to(self.device)
+
     def whole(self) -> "Pool":
         """The same pool with every row on every rank."""
         return Pool(self.ids, self.labels, self.group.cat(self.rows), self.device, subjects=self.subjects)
@@ -113,15 +130,15 @@ def as_tensor(block: Any) -> Tensor:
     return torch.as_tensor(block)
 
 
-def quantize_all(features: Any, order: list[int] | None, device: torch.device) -> Tensor:
+def quantize_all(features: Any, order: list[int] | None, device: torch.device, whole: bool = False) -> Tensor:
     """The rows of a tensor or a (memory-mapped) array, put in `order`. The input is read once, front to back."""
     count, width = features.shape
-    rows = allocate(count, width, device)
+    rows, to_rows = allocate(count, width * (2 if whole else 1), device), fixed.keep_whole if whole else fixed.quantize
     places = None if order is None else torch.tensor(order, device=rows.device).argsort()
     step = fixed.block_rows(width, device)
     for start in range(0, count, step):
         part = slice(start, start + step)
-        block = fixed.quantize(as_tensor(features[part]).detach().to(device)).to(rows.device)
+        block = to_rows(as_tensor(features[part]).detach().to(device)).to(rows.device)
         rows[part if places is None else places[part]] = block
     return rows
 
@@ -135,14 +152,14 @@ def check_finite(rows: Tensor, ids: list[Id]) -> None:
         )
 
 
-def seating(hashes: NDArray[np.uint64]) -> NDArray[np.int64]:
-    """A (batches, BATCH) table of positions, with -1 for an empty seat.
+def seating(hashes: NDArray[np.uint64], size: int = BATCH) -> NDArray[np.int64]:
+    """A (batches, size) table of positions, with -1 for an empty seat.
 
     Floating-point kernels can round differently with the shape of a batch and with a row's place in it. Here the
     shape is fixed and an example's seat follows from its id, so its result cannot depend on the other examples.
     """
-    seats = (mix(hashes, 0) % np.uint64(BATCH)).astype(np.int64)
-    table = np.full((np.bincount(seats, minlength=1).max(), BATCH), -1)
+    seats = (mix(hashes, 0) % np.uint64(size)).astype(np.int64)
+    table = np.full((np.bincount(seats, minlength=1).max(), size), -1)
     table[turns(seats), seats] = np.arange(len(seats))
     return table
 

@@ -1,6 +1,5 @@
 """Drawing each class equally often, by the counts of the surviving core."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -48,11 +47,15 @@ def sampler_weights(sampler: Any, count: int) -> NDArray[np.float64]:
     return sampler.weights.numpy(force=True)
 
 
-def of_weights(weights: NDArray[np.float64], indices: Sequence[int], labels: NDArray[Any]) -> list[str]:
-    """The problem of a sampler that weighs examples by anything but their class."""
-    given = weights[indices]
+def problems(labels: NDArray[Any], weights: NDArray[np.float64] | None) -> list[str]:
+    """The problem of examples that have no one class, or of a sampler that weighs them by anything else."""
+    if labels.ndim != 1 or labels.max() < 0:
+        return [
+            "`balance` or a weighted sampler needs one class for each example, and the targets are of another kind. "
+            "Name a class column as `label_key`, or pass `balance=False` and weigh examples in the loss."
+        ]
     _, firsts, classes = np.unique(labels, return_index=True, return_inverse=True)
-    if np.allclose(given, given[firsts][classes], rtol=1e-4, atol=0):
+    if weights is None or np.allclose(weights, weights[firsts][classes], rtol=1e-4, atol=0):
         return []
     return [
         "The WeightedRandomSampler gives examples of one class different weights, which could not be taken from the "

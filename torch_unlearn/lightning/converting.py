@@ -158,7 +158,9 @@ def _values_for(dataset: Any, values: Any, train: Any) -> Any:
     """A dataset's part of the ids or subjects that were given for the whole project, or None if they do not say."""
     base, indices = unwrap(dataset)
     if isinstance(values, str):
-        whole = base[values] if values in getattr(base, "column_names", ()) else getattr(base, values, None)
+        if values in getattr(base, "column_names", ()):
+            return values
+        whole = getattr(base, values, None)
     else:
         # Values that number as many as the training set are taken to be in its order.
         is_of_base = hasattr(values, "__len__") and not isinstance(values, Mapping) and len(values) != len(train)

@@ -15,9 +15,10 @@ from torch_unlearn.core.limits import check_count
 from torch_unlearn.data.balance import sampler_weights
 from torch_unlearn.data.batches import Batches, EpochBatchSampler
 from torch_unlearn.data.classes import Numbering
-from torch_unlearn.data.embedding import unchanged
-from torch_unlearn.data.encoders import Encoder
+from torch_unlearn.data.keys import Key
+from torch_unlearn.data.preparation import Preparation
 from torch_unlearn.data.source import Source, default_name
+from torch_unlearn.data.workers import unchanged
 from torch_unlearn.errors import UnlearningError
 from torch_unlearn.lightning.loaders import (
     LOADER_OPTIONS,
@@ -65,8 +66,8 @@ class Datasets(LightningDataModule):
         test_ids: Any = None,
         test_subjects: Any = None,
         classes: list[str | None] | None = None,
-        input_key: str | None = None,
-        label_key: str | None = None,
+        input_key: Key = None,
+        label_key: Key = None,
         collate_fn: Callable | None = None,
         shuffle: bool = True,
         drop_last: bool = False,
@@ -89,12 +90,12 @@ class Datasets(LightningDataModule):
         }
         self.balance = balance or sampler is not None
         self.training_set = train_dataset, listed(ids), listed(subjects)
-        self.source, self.held_out = self.read_sources(*self.training_set)
-        self.name: str = name or default_name(train_dataset)
         self.is_named = bool(name)
         self.ledger, self.classes = ledger, classes
         self.batch_size, self.num_workers, self.shuffle, self.drop_last = batch_size, num_workers, shuffle, drop_last
         self.train_transform, self.collate_fn, self.loader_options = train_transform, collate_fn, loader_options
+        self.source, self.held_out = self.read_sources(*self.training_set)
+        self.name: str = name or default_name(train_dataset)
         self.index: FileIndex | None = None
         self.sampler_weights = None if sampler is None else sampler_weights(sampler, len(self.source.dataset_ids.ids))
         if val_dataset is None and type(self).val_dataloader is Datasets.val_dataloader:
@@ -103,9 +104,12 @@ class Datasets(LightningDataModule):
 
     def read_sources(self, dataset: Any, ids: Any, subjects: Any) -> tuple[Source, dict[str, Source]]:
         """A training set and the held-out sets, as they are now. A dataset may have grown in place."""
-        train, held_out = Source(dataset, ids, subjects, self.row_keys), {}
+        loading = self.worker_options()
+        train, held_out = Source(dataset, ids, subjects, self.row_keys, loading=loading), {}
+        train.rows.is_padded = self.collate_fn is not None
         for name, other in self._held_out_sets().items():
-            held_out[name] = Source(other.dataset, other.ids, other.subjects, self.row_keys, name, train)
+            held_out[name] = Source(other.dataset, other.ids, other.subjects, self.row_keys, name, train, loading)
+            held_out[name].rows.is_padded = other.settings.get("collate_fn", self.collate_fn) is not None
         return train, held_out
 
     def _held_out_sets(self) -> dict[str, HeldOut]:
@@ -181,12 +185,13 @@ class Datasets(LightningDataModule):
         source: Source,
         indices: Sequence[int],
         classes: Sequence[str | None] | None,
-        encoder: Encoder | None = None,
+        preparation: Preparation | None = None,
+        width: int | None = None,
     ) -> Batches:
-        """Some examples as a model is evaluated on them."""
+        """Some examples as a model is evaluated on them. With a `width`, each label becomes that many flags."""
         ids = [source.dataset_ids.ids[index] for index in indices]
-        numbering, collate = Numbering(classes), self._settings(source)["collate_fn"]
-        return Batches(source.rows, indices, ids, id_hashes(ids), numbering, collate=collate, encoder=encoder)
+        numbering, collate = Numbering(classes, width), self._settings(source)["collate_fn"]
+        return Batches(source.rows, indices, ids, id_hashes(ids), numbering, collate=collate, preparation=preparation)
 
     def held_out_batches(self, source: Source, whole: bool) -> Batches:
         """A validation or test set, without its erased examples unless it is wanted `whole`."""

@@ -10,6 +10,7 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 
 from torch_unlearn.data import kernels
+from torch_unlearn.data.pretrained import PretrainedEncoder
 from torch_unlearn.errors import UnlearningError, some
 from torch_unlearn.lightning.datasets import Datasets
 from torch_unlearn.lightning.sampling import sampling_of
@@ -116,3 +117,5 @@ def rewind(model: LightningModule, record: RunRecord) -> None:
                 tensor.grad = None
     for name, module in model.named_modules():
         module.training = name not in record.eval_modules
+        if isinstance(module, PretrainedEncoder):
+            module.follow_sides()

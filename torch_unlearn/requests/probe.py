@@ -14,7 +14,7 @@ from torch_unlearn.core.ids import keys
 from torch_unlearn.core.stored import unpack
 from torch_unlearn.requests.learner import CoreRows, expect_conditions
 from torch_unlearn.store.checkpoints import Model
-from torch_unlearn.store.heads import frozen_digest, head_state, holds_a_head, load_head, with_head
+from torch_unlearn.store.heads import frozen_digest, head_state, holds_a_head, load_head, named_head, with_head
 from torch_unlearn.store.index import TrackedFile
 from torch_unlearn.store.record import RunRecord
 from torch_unlearn.store.tensors import environment, state_digest
@@ -54,7 +54,8 @@ class ProbeLearner:
         head, home, manifest = self.head, self.head.device, record.manifest
         if rows is not None:
             labels = torch.tensor(manifest.labels, device=home)
-            head.fit_core(rows.rows.to(home), labels, manifest.ids, manifest.sampler, rows.num_classes)
+            settings = manifest.sampler | ({"columns": manifest.columns} if manifest.columns else {})
+            head.fit_core(rows.rows.to(home), labels, manifest.ids, settings, rows.num_classes)
         elif erased := head.core.slots.keys() - keys(manifest.ids):
             head.remove(list(erased))
         if {home.type, self.device.type} != {"cpu"}:
@@ -68,15 +69,16 @@ class ProbeLearner:
         state, manifest = checkpoint["state_dict"], self.record.manifest
         head = head_state(state)
         on_gpu = torch.cuda.is_available() and not self.record.conditions["device"].startswith("cpu")
-        fresh = ProbeLearner(self.head.to("cuda" if on_gpu else "cpu"), self.record, device=self.head.device)
         try:
+            blank = CoreSetClassifier(head=named_head(state)).to("cuda" if on_gpu else "cpu")
+            fresh = ProbeLearner(blank, self.record, device=blank.device)
             if unpack(head["ids"]) != manifest.ids or frozen_digest(state) != self.record.frozen:
                 return False
             fresh.refit(self.record, CoreRows(head["rows"], len(head["sums"])))
             refitted = fresh.head.state_dict()
         except torch.OutOfMemoryError:
             raise
-        except (KeyError, ValueError, IndexError, RuntimeError):
+        except (KeyError, ValueError, IndexError, RuntimeError, TypeError):
             return False
         # The integers are the same on every machine, so they can prove a file wrong anywhere.
         if _integers(refitted) != _integers(head):

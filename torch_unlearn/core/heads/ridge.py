@@ -7,11 +7,13 @@ import torch
 from torch import Tensor
 
 from torch_unlearn.core import fixed, ridge
+from torch_unlearn.core.confidence import FOR_RIDGE
+from torch_unlearn.core.heads.base import FittedHead
 from torch_unlearn.core.inputs import measure
+from torch_unlearn.core.limits import MAX_CORE
 from torch_unlearn.core.stored import StoredCore
 
 Weights = tuple[Tensor, Tensor]
-_MOST_LEFT_OUT = 8192
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,8 @@ class Ridge:
     """
 
     state_keys = ("weight", "bias")
+    max_core = MAX_CORE
+    confidence = FOR_RIDGE
 
     def settings(self) -> dict[str, Any]:
         return {}
@@ -30,10 +34,10 @@ class Ridge:
     def check_size(self, count: int) -> None:
         """Any core will do."""
 
-    def fit_core(self, core: StoredCore) -> "FittedRidge":
+    def fit_core(self, core: StoredCore) -> FittedHead:
         return FittedRidge(core)
 
-    def load(self, state: dict[str, Tensor], core: StoredCore | None) -> "FittedRidge":
+    def load(self, state: dict[str, Tensor], core: StoredCore | None) -> FittedHead:
         weights = state["weight"].clone(), state["bias"].clone()
         return FittedRidge(core, weights, float(state["temperature"]) if core is None else None)
 
@@ -41,22 +45,38 @@ class Ridge:
 class FittedRidge:
     """Ridge on one core, or from an export. A request drops the weights, and their next use solves for them."""
 
+    # The most rows that the temperature is fitted to.
+    most_left_out = 8192
+
     def __init__(self, core: StoredCore | None, weights: Weights | None = None, temperature: float | None = None):
         self.core, self._weights, self._temperature = core, weights, temperature
 
     def remove(self, rows: Tensor, labels: Tensor) -> None:
         self._weights = self._temperature = None
 
-    def _solved(self) -> Weights:
+    def regressors(self, rows: Tensor) -> Tensor:
+        """The fixed-point rows that are regressed on, for some of the core's."""
+        return rows
+
+    def statistics(self) -> ridge.Statistics:
+        """The statistics of the core's regressors."""
+        assert self.core is not None
+        return self.core.statistics
+
+    def penalty(self) -> float | None:
+        """The penalty, or None for that of `ridge.choose_penalty`."""
+        return None
+
+    def solved(self) -> Weights:
         if self._weights is None:
             assert self.core is not None
             with fixed.full_precision(self.core.rows.device):
-                self._weights = ridge.head_weights(self.core.statistics)
+                self._weights = ridge.head_weights(self.statistics(), self.penalty(), self.core.labels.ndim == 2)
         return self._weights
 
     def scores(self, features: Any) -> Tensor:
         """[x / ‖x‖, log₂ ‖x‖] @ weightᵀ + bias."""
-        weight, bias = self._solved()
+        weight, bias = self.solved()
         features, lengths = measure(features, weight.shape[1] - 1, weight.device)
         scores = features @ weight[:, :-1].T
         scores /= lengths
@@ -66,13 +86,14 @@ class FittedRidge:
     def temperature(self) -> float:
         if self._temperature is None and self.core is not None and len(self.core.slots) > 1:
             rows, labels = self.core.survivors()
-            step = -(-len(rows) // _MOST_LEFT_OUT)
-            left_out = ridge.leave_one_out(self.core.statistics, rows[::step], labels[::step])
+            step = -(-len(rows) // self.most_left_out)
+            rows, labels = self.regressors(rows[::step]), labels[::step]
+            left_out = ridge.leave_one_out(self.statistics(), rows, labels, self.penalty())
             self._temperature = ridge.fit_temperature(*left_out)
         return self._temperature or 1.0
 
     def state(self) -> dict[str, Tensor]:
-        weight, bias = self._solved()
+        weight, bias = self.solved()
         return {"weight": weight.clone(), "bias": bias.clone()}
 
     def serving_state(self) -> dict[str, Tensor]:
