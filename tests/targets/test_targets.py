@@ -123,10 +123,11 @@ def test_a_multilabel_checkpoint_forgets_exports_and_is_audited():
     assert [entry["core"] for entry in report["classes"]] == flags[survivors].sum(0).tolist()
     assert "No attack was simulated" in Path("audit.html").read_text()
 
-    # Under other names, the erased core examples are still known by their content.
-    trainer, model, data = build(ids=[f"row {n}" for n in range(120)], subjects=[f"q{n // 4}" for n in range(120)])
-    trainer.fit(model, data)
-    assert not {f"row {id_}" for id_ in set(core) - set(survivors)} & set(data.queried_ids)
+    # The next selection meets the person's examples, and from then on knows them under any names.
+    for letter in "pq":
+        trainer, model, data = build(subjects=[f"{letter}{n // 4}" for n in range(120)])
+        trainer.fit(model, data)
+        assert not (set(core) - set(survivors)) & set(data.queried_ids)
 
 
 def test_a_network_selects_on_several_labels_when_told():
