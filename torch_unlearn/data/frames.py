@@ -8,7 +8,7 @@ from torch.utils.data import Dataset
 
 from torch_unlearn.core.labels import UNLABELLED
 from torch_unlearn.core.tables import Columns, check_columns, is_numeric
-from torch_unlearn.data.keys import INPUT_KEYS, LABEL_KEYS, Key
+from torch_unlearn.data.keys import INPUT_KEYS, LABEL_KEYS
 from torch_unlearn.errors import UnlearningError, some
 
 
@@ -22,7 +22,7 @@ class Frame(Dataset[tuple[Any, Any]]):
         reserved: The columns that hold ids and subjects.
     """
 
-    def __init__(self, frame: Any, input_key: Key, label_key: Key, reserved: Sequence[str]) -> None:
+    def __init__(self, frame: Any, input_key: Any, label_key: Any, reserved: Sequence[str]) -> None:
         self.frame, self.column_names = frame, frame.columns.tolist()
         if label_key is None:
             label_key = next((name for name in LABEL_KEYS if name in frame.columns), None)
