@@ -124,6 +124,13 @@ def test_a_hugging_face_dataset_keeps_its_ids_subjects_and_class_names(view):
     assert model.head.core.survivors()[1].tolist() == h.blobs(30)[1][1::2].tolist()
 
 
+def test_a_person_who_was_erased_by_number_stays_out_under_their_name():
+    rows = hugging_face()
+    first = rows.select(range(20))
+    kit.fit(LinearProbe(), first, Uniform(1.0), ids="id", subjects=first["owner"][:])[2].unlearn(subjects=[0])
+    assert kit.fit(LinearProbe(), rows, Uniform(1.0), ids="id", subjects="owner")[2].queried_ids == h.names(30)[1::2]
+
+
 def test_named_class_numbers_do_not_hide_a_dataset_whose_preprocessing_changed():
     rows = hugging_face()
     kit.fit(LinearProbe(), rows, Uniform(1.0), ids="id")[2].unlearn(ids=h.names(1))

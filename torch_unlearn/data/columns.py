@@ -1,6 +1,7 @@
 """The columns and class names of a Hugging Face dataset, whatever its format or transform."""
 
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 from torch_unlearn.data.keys import LABEL_KEYS, Key
@@ -23,6 +24,16 @@ def stored_column(dataset: Any, name: str) -> list[Any]:
     """A column as it is stored, with names in place of a `ClassLabel`'s numbers. No transform runs."""
     values, names = dataset.with_format(None)[name][:], _names(dataset.features[name])
     return values if names is None else [None if value in (None, -1) else names[value] for value in values]
+
+
+def stored_numbers(dataset: Any, name: Any, indices: Sequence[int]) -> list[int] | None:
+    """The numbers at some indices, if `name` is that of a `ClassLabel` column."""
+    if not (is_hugging_face(dataset) and isinstance(name, str) and name in dataset.column_names):
+        return None
+    if _names(dataset.features[name]) is None:
+        return None
+    numbers = dataset.with_format(None)[name][:]
+    return [numbers[index] for index in indices]
 
 
 def class_names(dataset: Any, label_key: Key) -> list[str] | None:

@@ -14,7 +14,7 @@ from torch_unlearn.core import limits
 from torch_unlearn.core.ids import Id, dataset_ids, id_hashes, key, keys, mix
 from torch_unlearn.core.subjects import check_subjects
 from torch_unlearn.core.tables import is_frame
-from torch_unlearn.data.columns import is_hugging_face, stored_column, with_dict_rows
+from torch_unlearn.data.columns import is_hugging_face, stored_column, stored_numbers, with_dict_rows
 from torch_unlearn.data.digests import digests, file_content, file_fingerprint, tapped
 from torch_unlearn.data.folders import is_folder, leaves
 from torch_unlearn.data.frames import Frame
@@ -107,12 +107,15 @@ class Source:
         own_ids = dataset_ids(given, len(dataset))
         if subjects is None:
             subjects = self._default_subjects(None if given is None else own_ids, train)
+        numbers = stored_numbers(self._base, subjects, unwrap(dataset)[1])
         if subjects is not None:
             subjects = check_subjects(_column(dataset, subjects, f"{split}_subjects".lstrip("_")), own_ids, ids)
         if train is not None and ids is None and not self._shares_root(train):
             places = _by_subject(subjects) if given is None and subjects is not None else own_ids
             own_ids = [f"{prefix}/{place}" for place in places]
-        self.dataset_ids = DatasetIds(own_ids, subjects, positional=given is None and train is None)
+        self.dataset_ids = DatasetIds(
+            own_ids, subjects, positional=given is None and train is None, subject_numbers=numbers
+        )
         if train is not None and ids is not None:
             self._refuse_shared_ids(train, split)
 

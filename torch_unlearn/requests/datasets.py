@@ -14,11 +14,16 @@ from torch_unlearn.store.record import DIGEST_SIZE
 
 @dataclass(frozen=True)
 class DatasetIds:
-    """The ids and subjects of a dataset's examples, by index. `positional` ids are no more than the indices."""
+    """The ids and subjects of a dataset's examples, by index. `positional` ids are no more than the indices.
+
+    Attributes:
+        subject_numbers: Where the dataset stores its subjects as numbers with names, each example's number.
+    """
 
     ids: list[Id]
     subjects: list[Id] | None
     positional: bool
+    subject_numbers: list[int] | None = None
 
     @cached_property
     def indices(self) -> dict[Id, int]:

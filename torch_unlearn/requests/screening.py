@@ -189,6 +189,10 @@ class Screening:
         is_telling = self.sighting.is_text & self.sighting.may_be(link.other)
         is_linked = np.array([link.ids, link.subjects], bool)
         matches.is_suspect |= ((is_exact | is_near) & (is_linked | is_telling)).any(1)
+        if self.dataset.subject_numbers is not None and (is_linked.any() or link.overlaps):
+            # An earlier run may have known these people by their numbers.
+            numbers = self.ledger.digest(self.dataset.subject_numbers, link.other.name, "subject")
+            matches.is_suspect |= marks.causes(numbers, *_SUBJECTS) != 0
 
     def _check_subjects(self, link: Link, marks: ErasedSet) -> None:
         """A subject that was erased without the dataset can be found only by its name."""
