@@ -93,6 +93,7 @@ class CoreSetClassifier(nn.Module):
             UnlearningError: If an input is malformed or past a limit. An earlier fit is then kept.
         """
         device = features.device if isinstance(features, Tensor) and not features.is_cpu else self.device
+        device = fixed.exact_device(device)
         with fixed.full_precision(device):
             features = Columns(features) if is_frame(features) else features
             pool, classes = make_pool(features, labels, ids, self.num_classes, device, subjects, self.task)
@@ -219,7 +220,7 @@ class CoreSetClassifier(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         # Follow moves between devices but not casts: `half()` would destroy the exact statistics.
-        device = fn(torch.empty(0, device=self.device)).device
+        device = fixed.exact_device(fn(torch.empty(0, device=self.device)).device)
         if device != self.device:
             self._move(device)
         return self

@@ -14,8 +14,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.data import default_collate
 
-from torch_unlearn.core.fixed import full_precision
+from torch_unlearn.core.fixed import exact_device, full_precision
 from torch_unlearn.core.ids import mix
+from torch_unlearn.data.kernels import feature_kernels
 from torch_unlearn.data.preparation import ImageEncoder, Preparation, as_rgb
 from torch_unlearn.data.pretrained import PretrainedEncoder
 from torch_unlearn.data.sequences import Alone, may_be_tokens, text_features, token_features
@@ -84,18 +85,20 @@ def encode(encoder: Encoder, batch: Any, device: torch.device) -> Tensor:
     weight = next((weight for module in modules_of(encoder) for weight in module.parameters()), None)
 
     def place(tensor: Tensor) -> Tensor:
+        if tensor.dtype == torch.float64 and exact_device(device) != device:
+            tensor = tensor.float()
         if weight is None or isinstance(encoder, nn.Module):
             return tensor.to(device, weight.dtype if weight is not None and tensor.is_floating_point() else None)
         # The Trainer does not move the module behind a function, so the input goes to it.
         return tensor.to(weight.device)
 
-    with eval_mode(encoder), full_precision(device):
+    with eval_mode(encoder), full_precision(device), feature_kernels(device):
         features = encoder(apply_to_collection(batch, Tensor, place))
     if not isinstance(features, Tensor | np.ndarray) or features.ndim == 0:
         raise UnlearningError(
             f"The encoder returned a {type(features).__name__}. It must return a tensor, a row an example."
         )
-    features = torch.as_tensor(features, device=device)
+    features = torch.as_tensor(features, device=exact_device(device))
     return features.flatten(1) if features.ndim > 1 else features[:, None]
 
 

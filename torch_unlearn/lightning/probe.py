@@ -99,12 +99,12 @@ class LinearProbe(CheckedModule):
         """(n, classes) scores of a batch, of a list of PIL images or strings, or of a DataFrame."""
         with full_precision(self.head.device):
             scores: Tensor = self.head(self._features(inputs))
-            return scores
+            return scores.to(self.anchor.device)
 
     def predict_proba(self, inputs: Any) -> Tensor:
         """(n, classes) probabilities of a batch."""
         with full_precision(self.head.device):
-            return self.head.predict_proba(self._features(inputs))
+            return self.head.predict_proba(self._features(inputs)).to(self.anchor.device)
 
     def _features(self, inputs: Any) -> Tensor:
         if is_frame(inputs):
@@ -112,7 +112,7 @@ class LinearProbe(CheckedModule):
         rows = [inputs] if isinstance(inputs, Image | str) else inputs
         if isinstance(rows, list | tuple) and rows and isinstance(rows[0], Image | str):
             inputs = stack([self.preparation(row) for row in rows], range(len(rows)), "Pass inputs of one shape.")
-        return encode(self.encoder, inputs, self.head.device)
+        return encode(self.encoder, inputs, self.anchor.device)
 
     def setup(self, stage: str) -> None:
         if stage != "fit":
@@ -134,7 +134,7 @@ class LinearProbe(CheckedModule):
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         return self.anchor * 0
 
-    def _evaluate(self, batch: Any, stage: str) -> None:
+    def _evaluate(self, batch: Any, stage: str, dataloader_idx: int) -> None:
         inputs, labels = (batch[place] for place in places(batch))
         probabilities = self.predict_proba(inputs)
         if self.task == MULTILABEL:
@@ -149,17 +149,16 @@ class LinearProbe(CheckedModule):
             losses = -probabilities.gather(1, known).clamp_min(1e-30).log()
             updates = {"acc": ((probabilities.argmax(1, True) == known).float(),), "loss": (losses,)}
         for name, values in updates.items():
-            metric: Any = self.metrics[f"{stage}_{name}"]
-            metric.update(*values)
-            self.log(f"{stage}_{name}", metric, prog_bar=name != "loss", batch_size=len(labels))
+            path = f"metrics.{stage}_{name}"
+            self.log_metric(path, dataloader_idx, *values, prog_bar=name != "loss", batch_size=len(labels))
 
-    def validation_step(self, batch: Any, batch_idx: int) -> None:
-        self._evaluate(batch, "val")
+    def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
+        self._evaluate(batch, "val", dataloader_idx)
 
-    def test_step(self, batch: Any, batch_idx: int) -> None:
-        self._evaluate(batch, "test")
+    def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
+        self._evaluate(batch, "test", dataloader_idx)
 
-    def predict_step(self, batch: Any, batch_idx: int) -> Tensor:
+    def predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
         return self.predict_proba(input_of(batch))
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
