@@ -105,7 +105,7 @@ def with_row(index, row):
         ({"dataset": with_row(77, (torch.ones(9), 0))}, "one shape"),
         ({"dataset": [{"a": torch.ones(2), "label": 0}]}, "input_key"),
         ({"dataset": Unruly(h.vectors(900))}, "another example on a second read"),
-        ({"sampler": "mine"}, "unknown"),
+        ({"batch_sampler": "mine"}, "unknown"),
     ],
 )
 def test_bad_data_is_refused(options, cause):
