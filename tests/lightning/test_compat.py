@@ -33,6 +33,12 @@ def test_callbacks():
     assert seen == [True]
 
 
+def test_without_compile_wrapper():
+    model = h.Net()
+    assert _compat.without_compile_wrapper(torch.compile(model, backend="eager")) is model
+    assert "training_step" in vars(model) and _compat.without_compile_wrapper(model) is model
+
+
 def test_training_data_and_attached_trainer():
     trainer, model = plain(), h.Net()
     assert _compat.attached_trainer(model) is None
