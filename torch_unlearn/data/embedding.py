@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from torch_unlearn.core.fixed import EXTRA, keep_whole, quantize
+from torch_unlearn.core.fixed import EXTRA, exact_device, keep_whole, quantize
 from torch_unlearn.core.ids import id_hashes
 from torch_unlearn.core.pool import BATCH, allocate, check_finite, seating
 from torch_unlearn.data.classes import Numbering
@@ -186,7 +186,7 @@ def embed(
             if rows is None:
                 _check_repeatable(read, blocks[0], again, encoder, device, to_rows)
                 width = blocks[0].shape[1]
-                rows = allocate(len(indices), to_rows(blocks[0]).shape[1] - EXTRA, device)
+                rows = allocate(len(indices), to_rows(blocks[0]).shape[1] - EXTRA, exact_device(device))
             for batch, features in zip(read.table, blocks, strict=True):
                 if features.shape[1] != width:
                     odd = some([ids[place] for place in batch[batch >= 0]])

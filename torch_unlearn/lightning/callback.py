@@ -5,9 +5,11 @@ from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 
+from torch_unlearn.data.kernels import NO_DETERMINISTIC_KERNEL
 from torch_unlearn.errors import UnlearningError
-from torch_unlearn.lightning import _compat, preflight
+from torch_unlearn.lightning import _compat, preflight, repeatable
 from torch_unlearn.lightning.datamodule import UnlearningDataModule
+from torch_unlearn.lightning.imports import refuse_other_lightning
 from torch_unlearn.lightning.run import Run
 from torch_unlearn.lightning.sampling import Sampling
 
@@ -21,6 +23,7 @@ class SelectiveSampling(Sampling):
             its own. By default vectors are used as they are, and images and texts get a built-in encoder.
         seed: Seeds shuffling, augmentation and dropout. By default the sampler's seed.
         task: "multilabel" to select for a network whose examples may have any number of classes.
+        deterministic: Whether a fit on CUDA uses deterministic kernels only, without which it cannot be verified.
 
     Example:
         >>> Trainer(callbacks=[SelectiveSampling(GeneralBBQ(budget=0.05, subjects=0.15))]).fit(model, data)
@@ -33,6 +36,7 @@ class SelectiveSampling(Sampling):
         return vars(self)
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        refuse_other_lightning(trainer)
         if stage != "fit":
             return
         data = _data(trainer)
@@ -43,6 +47,7 @@ class SelectiveSampling(Sampling):
             )
         if data.latest_run is None or not data.latest_run.is_busy:
             raise UnlearningError(f"{type(data).__name__}.setup must call super().setup(stage).")
+        self.fit_scope.enter_context(repeatable.training_kernels(trainer))
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if run := _run(trainer):
@@ -76,11 +81,15 @@ class SelectiveSampling(Sampling):
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit" and (data := _data(trainer)):
+            self.fit_scope.close()
             data.on_fit_over(has_failed=False)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         if trainer.state.fn == "fit" and (data := _data(trainer)):
+            self.fit_scope.close()
             data.on_fit_over(has_failed=True)
+            if self.deterministic and "does not have a deterministic implementation" in str(exception):
+                exception.add_note(NO_DETERMINISTIC_KERNEL)
 
 
 def _data(trainer: Trainer) -> UnlearningDataModule | None:

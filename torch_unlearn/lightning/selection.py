@@ -11,13 +11,14 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
-from torch_unlearn.core.fixed import full_precision
+from torch_unlearn.core.fixed import exact_device, full_precision
 from torch_unlearn.core.group import Group
 from torch_unlearn.core.heads import Head
 from torch_unlearn.core.ids import id_order
 from torch_unlearn.core.labels import count_classes
 from torch_unlearn.core.pool import Pool
 from torch_unlearn.core.samplers import BBQ, GeneralBBQ, Sampler, Uniform, choose_core, describe, resolve
+from torch_unlearn.data import balance
 from torch_unlearn.data.classes import Classes
 from torch_unlearn.data.embedding import Embedded, embed
 from torch_unlearn.data.seeding import isolated
@@ -74,6 +75,7 @@ class Selector:
     ) -> None:
         self.data, self.trainer, self.model, self.source, self.before = data, trainer, model, source, before
         self.group, self.device = Group(trainer.world_size > 1), trainer.strategy.root_device
+        self.exact = exact_device(self.device)
         self.encoder = selection_encoder(trainer, model)
 
     def select(self, constants: dict[str, Any]) -> Selection:
@@ -94,7 +96,7 @@ class Selector:
             shard = group.on_all_ranks(lambda: self._embed(indices[group.shard(len(indices))]))
             seen = Identities.joined(group.gather(shard.identities))
             labels, classes = group.on_rank_zero(lambda: self._number_and_check(indices, ids, seen, constants))
-            pool = Pool(ids, labels.to(self.device), shard.rows, self.device, group, subjects)
+            pool = Pool(ids, labels.to(self.exact), shard.rows, self.exact, group, subjects)
             chosen, settings = self._choose(sampler, pool)
 
             columns = None if (frame := self.source.rows.frame) is None else frame.columns
@@ -104,7 +106,7 @@ class Selector:
             )
             manifest = everyone.keeping(np.isin(np.arange(len(ids)), chosen.cpu().numpy()))
             num_classes = len(count_classes(labels.numpy(), len(classes or ())))
-            with full_precision(self.device):
+            with full_precision(self.exact):
                 return Selection(manifest, pool.take(chosen), classes, num_classes)
 
     def _choose(self, sampler: Sampler, everyone: Pool) -> tuple[Tensor, dict[str, Any]]:
@@ -150,8 +152,12 @@ class Selector:
         labels, classes = number_targets(self.trainer, self.model, self.data, self.source, self.before, given, ids)
         problems = leaks.of_rows(constants, self.source.dataset_ids, seen.contents)
         problems += leaks.of_class_weights(constants, count_classes(labels.numpy()), len(self.source.dataset_ids.ids))
-        if "val" in self.data.held_out and not isinstance(self.model, LinearProbe):
-            problems += self._of_copied_validation(self.data.held_out["val"], seen)
+        if self.data.balance:
+            # A reselection may bring another dataset than the one that the sampler weighed.
+            weights = self.data.sampler_weights if self.before is None else None
+            problems += balance.problems(labels.numpy(), None if weights is None else weights[indices])
+        for validation in () if isinstance(self.model, LinearProbe) else self.data.sets_of("val"):
+            problems += self._of_copied_validation(validation, seen)
         preflight.refuse(problems)
         return labels, classes
 

@@ -8,6 +8,7 @@ from lightning.pytorch import LightningModule, Trainer
 from numpy.typing import NDArray
 from torch import Tensor
 
+from torch_unlearn.core.fixed import exact_device
 from torch_unlearn.core.ids import id_order
 from torch_unlearn.core.labels import MULTICLASS
 from torch_unlearn.core.pool import Pool
@@ -82,7 +83,8 @@ class Reader:
         known = data.classes or source.rows.class_names
         labels, names = number_labels(seen.labels.tolist(), ids, known, None, are_classes=self.are_classes)
         classes = max(len(names or ()), int(labels.max()) + 1)
-        pool = Pool(ids, labels.to(self.device), rows, self.device, subjects=subjects).labelled()[0]
+        exact = exact_device(self.device)
+        pool = Pool(ids, labels.to(exact), rows, exact, subjects=subjects).labelled()[0]
 
         for split, name in (("val", "the validation set"), ("test", "the test set")):
             other = data.held_out.get(split)
