@@ -42,11 +42,19 @@ class ImageClassifier(CheckedModule):
     """A backbone and a linear layer, trained with AdamW on a one-cycle schedule. It logs `val_acc` and `test_acc`.
 
     Args:
+        num_classes: The number of outputs.
         backbone: Turns images into features, such as a `PretrainedEncoder` to fine-tune. By default a small CNN.
         channels: The images' channels.
+        lr: The peak learning rate.
         weight_decay: AdamW's. A core is small and hard, and wants more of it than a whole dataset does.
         flip: Mirror half of the training images, at random.
         shift: Move each training batch by up to this many pixels, at random.
+
+    Raises:
+        UnlearningError: If an argument is out of range, or the backbone is not a module.
+
+    Example:
+        >>> model = ImageClassifier(num_classes=10, lr=5e-3, weight_decay=0.3, flip=True, shift=2)
     """
 
     def __init__(
