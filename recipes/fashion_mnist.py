@@ -1,4 +1,4 @@
-"""Train on a tenth of Fashion-MNIST (Xiao, Rasul and Vollgraf, 2017), erase two images, and check the result.
+"""Train on a core of Fashion-MNIST (Xiao, Rasul and Vollgraf, 2017), erase two images, and check the result.
 
 python recipes/fashion_mnist.py [--root FOLDER] [--encoder timm/resnet18.a1_in1k]
 """
@@ -11,7 +11,7 @@ from torch_unlearn.cli.demo import quiet_lightning, walk_through
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("--root", default="datasets", help="a folder of IDX files, or where torchvision downloads to")
 parser.add_argument("--encoder", help="a timm/ or torchvision/ name (default: the built-in encoder)")
-parser.add_argument("--budget", type=float, default=0.1, help="the core's share of the data")
+parser.add_argument("--budget", type=float, help="the core's share of the data (default: it sizes itself)")
 options = parser.parse_args()
 
 quiet_lightning()

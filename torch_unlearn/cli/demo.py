@@ -114,7 +114,7 @@ def walk_through(
             raise UnlearningError("Everyone is in the core, so there is no free request to show. Lower the budget.")
         outside, inside = _erase(data, unused[0]), _erase(data, stored[0])
 
-        counts = {name: settings[name] for name in ("budget", "subjects") if name in settings}
+        counts = {name: settings[name] for name in ("budget", "subjects", "confidence") if name in settings}
         left = data.queried_indices
         survivors = UnlearningDataModule(
             Subset(train, left),

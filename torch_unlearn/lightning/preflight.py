@@ -14,6 +14,7 @@ from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from torch import nn
 
+from torch_unlearn.data.encoders import modules_of
 from torch_unlearn.data.folders import is_folder
 from torch_unlearn.data.rows import unwrap
 from torch_unlearn.errors import UnlearningError
@@ -112,19 +113,13 @@ def _of_probe(trainer: Trainer, probe: LinearProbe, encoder: Any) -> list[str]:
     return problems
 
 
-def module_of(encoder: Any) -> nn.Module | None:
-    """The module that an encoder is, or is a method of."""
-    owner = getattr(encoder, "__self__", encoder)
-    return owner if isinstance(owner, nn.Module) else None
-
-
 def _storages(module: nn.Module) -> set[int]:
     return {tensor.untyped_storage().data_ptr() for tensor in tensors_of(module).values() if tensor.numel()}
 
 
 def _of_network(trainer: Trainer, model: LightningModule, data: Datasets, encoder: Any) -> list[str]:
     problems = []
-    if (owner := module_of(encoder)) is not None and _storages(owner) & _storages(model):
+    if any(_storages(module) & _storages(model) for module in modules_of(encoder)):
         problems.append(
             "The encoder shares parameters with the model being trained, so it would learn from the data. "
             "Pass a copy: encoder=copy.deepcopy(...)."

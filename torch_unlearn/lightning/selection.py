@@ -21,6 +21,7 @@ from torch_unlearn.core.samplers import BBQ, GeneralBBQ, Sampler, Uniform, choos
 from torch_unlearn.data import balance
 from torch_unlearn.data.classes import Classes
 from torch_unlearn.data.embedding import Embedded, embed
+from torch_unlearn.data.encoders import modules_of
 from torch_unlearn.data.seeding import isolated
 from torch_unlearn.data.source import Source
 from torch_unlearn.data.targets import names_in
@@ -30,7 +31,7 @@ from torch_unlearn.lightning.datasets import Datasets
 from torch_unlearn.lightning.networks import ImageClassifier
 from torch_unlearn.lightning.probe import LinearProbe
 from torch_unlearn.lightning.sampling import sampling_of
-from torch_unlearn.lightning.targets import number_targets, selection_encoder, takes_any_target
+from torch_unlearn.lightning.targets import number_targets, selection_encoder, takes_any_target, with_renamed_classes
 from torch_unlearn.requests.datasets import Identities
 from torch_unlearn.requests.learner import CoreRows, NewCore
 from torch_unlearn.requests.screening import Screening
@@ -128,7 +129,8 @@ class Selector:
         data, index = self.data, self.data.own_index
         with index.ledger.lock():
             Survey(index)
-        preflight.refuse(observing.of_weights(index, preflight.module_of(self.encoder), "encoder"))
+        for module in modules_of(self.encoder):
+            preflight.refuse(observing.of_weights(index, module, "encoder"))
         name = data.name if self.before is None or data.is_named else self.before.dataset
         self.screening = Screening(index, self.source, name, data.is_named)
         keep = self.screening.survivors()
@@ -149,7 +151,8 @@ class Selector:
     ) -> tuple[Tensor, Classes | None]:
         self.screening.note(indices, seen)
         given = seen.labels.tolist()
-        labels, classes = number_targets(self.trainer, self.model, self.data, self.source, self.before, given, ids)
+        before = self.before and with_renamed_classes(self.before, seen)
+        labels, classes = number_targets(self.trainer, self.model, self.data, self.source, before, given, ids)
         problems = leaks.of_rows(constants, self.source.dataset_ids, seen.contents)
         problems += leaks.of_class_weights(constants, count_classes(labels.numpy()), len(self.source.dataset_ids.ids))
         if self.data.balance:

@@ -1,5 +1,6 @@
 """What a run needs of its examples: which features, and which classes."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,6 +19,7 @@ from torch_unlearn.lightning.datasets import Datasets
 from torch_unlearn.lightning.networks import ImageClassifier
 from torch_unlearn.lightning.probe import LinearProbe
 from torch_unlearn.lightning.sampling import sampling_of
+from torch_unlearn.requests.datasets import Identities
 from torch_unlearn.store.record import RunRecord
 
 
@@ -43,6 +45,21 @@ def encoder_of(trainer: Trainer, model: LightningModule) -> Encoder:
 
 def selection_encoder(trainer: Trainer, model: LightningModule) -> Encoder:
     return NoEncoder() if takes_any_target(trainer, model) else encoder_of(trainer, model)
+
+
+def with_renamed_classes(record: RunRecord, seen: Identities) -> RunRecord:
+    """The record, in which a class whose name has left the data has the new name that its core examples now carry."""
+    manifest = record.manifest
+    if manifest.classes is None or manifest.numbered or manifest.labels.ndim != 1:
+        return record
+    classes, names = list(manifest.classes), names_in(seen.labels.tolist())
+    gone = [number for number, name in enumerate(classes) if name is not None and name not in names]
+    label_of = dict(zip(map(bytes, seen.contents), seen.labels, strict=True)) if gone else {}
+    for number in gone:
+        now = {label_of.get(bytes(content)) for content in manifest.contents[manifest.labels == number]}
+        if len(new := (now & names).difference(classes)) == 1:
+            classes[number] = new.pop()
+    return dataclasses.replace(record, manifest=dataclasses.replace(manifest, classes=classes))
 
 
 def known_classes(
