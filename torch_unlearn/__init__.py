@@ -7,10 +7,12 @@ from torch_unlearn.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from torch_unlearn.audit.run import audit_checkpoint as audit_checkpoint
+    from torch_unlearn.checkpoint.deployed import export_status as export_status
     from torch_unlearn.checkpoint.export import export_checkpoint as export_checkpoint
     from torch_unlearn.checkpoint.forget import reselect_checkpoint as reselect_checkpoint
     from torch_unlearn.checkpoint.forget import unlearn_checkpoint as unlearn_checkpoint
     from torch_unlearn.checkpoint.recover import recover_ledger as recover_ledger
+    from torch_unlearn.checkpoint.retention import core_examples as core_examples
     from torch_unlearn.checkpoint.status import erasure_status as erasure_status
     from torch_unlearn.checkpoint.verify import verify_checkpoint as verify_checkpoint
     from torch_unlearn.core.classifier import CoreSetClassifier as CoreSetClassifier
@@ -40,9 +42,11 @@ if TYPE_CHECKING:
 # Names load on first use, so that the classifier does not wait for Lightning, nor `--help` for torch.
 _MODULES = {
     "audit.run": ["audit_checkpoint"],
+    "checkpoint.deployed": ["export_status"],
     "checkpoint.export": ["export_checkpoint"],
     "checkpoint.forget": ["reselect_checkpoint", "unlearn_checkpoint"],
     "checkpoint.recover": ["recover_ledger"],
+    "checkpoint.retention": ["core_examples"],
     "checkpoint.status": ["erasure_status"],
     "checkpoint.verify": ["verify_checkpoint"],
     "core.classifier": ["CoreSetClassifier"],

@@ -14,6 +14,10 @@ class PendingError(UnlearningError):
     """A request was accepted and recorded, but could not be finished. The next request finishes it."""
 
 
+class LostExamplesError(UnlearningError):
+    """A network cannot be trained on its core, as some of those examples are gone or have changed."""
+
+
 def some(values: Collection[object], limit: int = 5) -> str:
     """The first few values, for a message."""
     shown = ", ".join(repr(value) for value in islice(values, limit))

@@ -204,7 +204,7 @@ def test_files_can_be_removed_from_an_image_folder():
     Path("pets", missing).unlink()
     shutil.copy(Path("pets", core[-1]), Path("pets", changed))
     for forget in (data.unlearn, lambda ids: unlearn_checkpoint("run/model.ckpt", ids=ids, build=build)):
-        with pytest.raises(UnlearningError, match=rf"(?s)missing: '{missing}'; changed: '{changed}'.*unlearn\(ids="):
+        with pytest.raises(PendingError, match=rf"(?s)missing: '{missing}'; changed: '{changed}'.*unlearn\(ids="):
             forget(ids=cats)
     unlearn_checkpoint("run/model.ckpt", ids=[*cats, missing, changed], build=build)
     Path("pets", changed).unlink()

@@ -1,47 +1,66 @@
-"""Exporting a checkpoint's weights for serving."""
+"""Exporting a checkpoint's model for serving."""
 
 from pathlib import Path
 
-from torch_unlearn.checkpoint.opening import Opened
+from torch_unlearn.checkpoint.opening import Build, Opened
 from torch_unlearn.errors import UnlearningError
 from torch_unlearn.store import files
 from torch_unlearn.store.checkpoints import open_checkpoint
-from torch_unlearn.store.exports import write_export
+from torch_unlearn.store.containers import SAFETENSORS, SUFFIXES
+from torch_unlearn.store.exports import Graph, write_export
 from torch_unlearn.store.files import PathLike
 from torch_unlearn.store.headers import read_header
 from torch_unlearn.store.survey import Survey
 
 
-def export_checkpoint(path: PathLike, output: PathLike, *, ledger: PathLike | None = None) -> Path:
-    """Write the weights, and nothing of the core, as safetensors. Later requests keep the export up to date.
+def export_checkpoint(
+    path: PathLike, output: PathLike, build: Build | None = None, *, ledger: PathLike | None = None
+) -> Path:
+    """Write the model, and nothing of the core, for serving. Later requests keep the export up to date.
 
     Args:
         path: The checkpoint.
-        output: A .safetensors file that is new, or is an earlier export.
+        output: A file that is new, or is an earlier export. A .safetensors file holds the weights. A .onnx or .pt2
+            file holds the model's `forward` too, for any batch size, and runs without this library.
+        build: Returns (trainer, model, data) as the run had them. A .safetensors file needs none.
         ledger: The ledger's path, if it has moved apart from the checkpoint.
 
     Returns:
         The export's path.
 
     Raises:
-        UnlearningError: If the checkpoint holds an erased example, or `output` is another program's file.
+        UnlearningError: If the checkpoint holds an erased example, `output` is another program's file, or the model
+            cannot be traced.
 
     Example:
-        >>> export_checkpoint("model.ckpt", "model.safetensors")
-        >>> model.load_state_dict(safetensors.torch.load_file("model.safetensors"))
+        >>> export_checkpoint("model.ckpt", "model.onnx", build)
+        >>> onnxruntime.InferenceSession("model.onnx").run(None, {"inputs": images})
     """
     opened, output = Opened.at(path, ledger), files.locate(output).resolve()
-    if output.suffix != ".safetensors" or output.is_dir():
+    if output.suffix not in SUFFIXES or output.is_dir():
         raise UnlearningError(
-            f"An export's name ends in .safetensors, and {output} is not such a file. Choose another."
+            f"An export's name ends in .onnx, .pt2 or .safetensors, and {output} is not such a file. Choose another."
         )
     _refuse_foreign(output)
+    opened.refuse_stale()
+    graph = None if output.suffix == SAFETENSORS else _graph(opened, output.suffix, build)
     with opened.locked() as index:
         opened.refuse_stale()
         survey = Survey(index, (opened.path, opened.header))
         survey.save()
-        write_export(index, output, open_checkpoint(opened.path), is_top_k=survey.present[opened.path].is_top_k)
+        write_export(index, output, open_checkpoint(opened.path), graph, is_top_k=survey.present[opened.path].is_top_k)
     return output
+
+
+def _graph(opened: Opened, suffix: str, build: Build | None) -> Graph:
+    if build is None:
+        raise opened.need_build(f"An export to {suffix}")
+    # Weights alone are exported without Lightning, which takes seconds to import.
+    from torch_unlearn.checkpoint.restoring import call_build
+    from torch_unlearn.lightning.serving import inputs_of
+
+    built = call_build(build)
+    return Graph(suffix, inputs_of(built.model, built.data, opened.record), built.restore)
 
 
 def _refuse_foreign(output: Path) -> None:

@@ -32,7 +32,8 @@ def unlearn_checkpoint(
         path: Any checkpoint of the run.
         indices: Indices in the training set.
         build: Returns (trainer, model, data) as the run had them. It is needed to retrain a model other than a
-            `LinearProbe`. Whenever it is given, every name is checked against its dataset.
+            `LinearProbe`, and to update an ONNX or `torch.export` file. Whenever it is given,
+            every name is checked against its dataset.
         ids: Ids of examples.
         subjects: People, all of whose examples are to go.
         reference: Your ticket's number, or a mapping from names to their own. The ledger keeps it in clear.
@@ -73,6 +74,7 @@ def unlearn_checkpoint(
         record = opened.record if built is None or opened.record.probe else _whole_record(opened)
         splits = () if built is None else built.data.splits
         driver = Driver(index, record, get_learner, splits, (opened.path, opened.header), purge)
+        driver.restore = None if built is None else built.restore
         return driver.erase(indices, ids, subjects, reference, dry_run)
 
 
@@ -107,4 +109,5 @@ def reselect_checkpoint(path: PathLike, build: Build, *, ledger: PathLike | None
     with opened.locked() as index, restoring.restore_run(opened, built) as run:
         record = _whole_record(opened)
         driver = Driver(built.data.index or index, record, lambda: run.own_learner, target=(opened.path, opened.header))
+        driver.restore = built.restore
         return driver.reselect(lambda: run.select_again(built.data.training_set, record))

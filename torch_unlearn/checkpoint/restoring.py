@@ -3,7 +3,7 @@
 import contextlib
 import warnings
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from lightning.pytorch import LightningModule, Trainer
 
@@ -16,6 +16,7 @@ from torch_unlearn.lightning.datamodule import UnlearningDataModule
 from torch_unlearn.lightning.probe import LinearProbe
 from torch_unlearn.lightning.run import Run
 from torch_unlearn.lightning.saving import silence
+from torch_unlearn.lightning.serving import restore_copy
 from torch_unlearn.store.checkpoints import Model, load, open_checkpoint
 
 
@@ -23,6 +24,10 @@ class Built(NamedTuple):
     trainer: Trainer
     model: LightningModule
     data: UnlearningDataModule
+
+    def restore(self, checkpoint: dict[str, Any]) -> LightningModule:
+        """A copy of the model with a checkpoint's weights, to be exported."""
+        return restore_copy(self.model, self.data, checkpoint)
 
 
 def call_build(build: Build) -> Built:

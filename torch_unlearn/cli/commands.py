@@ -4,14 +4,17 @@ from argparse import Namespace
 from functools import partial
 from typing import Any
 
+from torch_unlearn.checkpoint.deployed import export_status, is_export
 from torch_unlearn.checkpoint.forget import reselect_checkpoint, unlearn_checkpoint
 from torch_unlearn.checkpoint.opening import Build, Opened
 from torch_unlearn.checkpoint.recover import recover_ledger
+from torch_unlearn.checkpoint.retention import core_examples
 from torch_unlearn.checkpoint.status import erasure_status
 from torch_unlearn.checkpoint.status import status as read_status
 from torch_unlearn.cli import building
 from torch_unlearn.cli.names import read_names
 from torch_unlearn.cli.output import DIFFERENT, DONE, PENDING, Outcome, plain
+from torch_unlearn.errors import UnlearningError
 from torch_unlearn.requests.driver import Driver
 
 _STATES = {
@@ -90,6 +93,10 @@ def _request_line(request: dict[str, Any]) -> str:
 def status(arguments: Namespace) -> Outcome:
     if arguments.ids or arguments.subjects:
         return _status_of_names(arguments)
+    if is_export(arguments.checkpoint):
+        found = export_status(arguments.checkpoint, ledger=arguments.ledger)
+        text = f"{found['state'].upper()}: {found['path']}\n{found['advice']}"
+        return Outcome(text, found, DONE if found["may_be_served"] else PENDING)
     datasets, lines, code = read_status(arguments.checkpoint, arguments.ledger), [], DONE
     for dataset in datasets:
         requests = dataset["requests"]
@@ -141,8 +148,18 @@ def recover(arguments: Namespace) -> Outcome:
 def export(arguments: Namespace) -> Outcome:
     from torch_unlearn.checkpoint.export import export_checkpoint
 
-    path = export_checkpoint(arguments.checkpoint, arguments.output, ledger=arguments.ledger)
+    path = export_checkpoint(arguments.checkpoint, arguments.output, _build(arguments), ledger=arguments.ledger)
     return Outcome(f"Wrote {path}", {"path": str(path)})
+
+
+def core(arguments: Namespace) -> Outcome:
+    build, path = _build(arguments), arguments.checkpoint
+    if arguments.lost and build is None:
+        raise UnlearningError("--lost compares the core with the dataset. Pass the run's --config or --build.")
+    examples = core_examples(path, build, ledger=arguments.ledger)
+    if arguments.lost:
+        examples = [example for example in examples if example["state"] in ("missing", "changed")]
+    return Outcome("\n".join(str(example["id"]) for example in examples), examples)
 
 
 def audit(arguments: Namespace) -> Outcome:

@@ -15,6 +15,7 @@ from torch_unlearn.core.inputs import make_pool
 from torch_unlearn.core.receipt import Capacity, Receipt
 from torch_unlearn.core.samplers import GeneralBBQ, Sampler, choose_core, describe, resolve
 from torch_unlearn.core.stored import STATE_KEYS, StoredCore, pack, unpack
+from torch_unlearn.core.tracing import readable
 from torch_unlearn.errors import UnlearningError
 
 log = logging.getLogger("torch_unlearn")
@@ -189,6 +190,9 @@ class CoreSetClassifier(nn.Module):
         """
         with fixed.full_precision(self.device):
             return self.fitted_head.serving_state()
+
+    def __dir__(self) -> list[str]:
+        return readable(self, super().__dir__())
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         # Follow moves between devices but not casts: `half()` would destroy the exact statistics.

@@ -6,10 +6,12 @@ other rows, on its place in a batch or on the number of threads.
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import torch
 from torch import Tensor
+
+from torch_unlearn.core.tracing import is_tracing
 
 ONE = 2**14
 EXTRA = 2
@@ -58,5 +60,11 @@ def to_grid(matrix: Tensor, bits: int) -> tuple[Tensor, float]:
 @contextmanager
 def full_precision(device: torch.device) -> Iterator[None]:
     """Shield a computation from the caller's autocast, gradient and inference modes."""
-    with torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, enabled=False):
+    with ExitStack() as modes:
+        # A graph records each change of mode, even an idle one, and torch.export cannot load one inside another.
+        if not is_tracing():
+            modes.enter_context(torch.inference_mode(False))
+            modes.enter_context(torch.no_grad())
+        if torch.is_autocast_enabled(device.type):
+            modes.enter_context(torch.autocast(device.type, enabled=False))
         yield

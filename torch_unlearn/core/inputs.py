@@ -12,6 +12,7 @@ from torch_unlearn.core.fixed import OCTAVES
 from torch_unlearn.core.ids import Id, dataset_ids, id_order
 from torch_unlearn.core.pool import Pool, as_tensor, check_finite, quantize_all
 from torch_unlearn.core.subjects import check_subjects
+from torch_unlearn.core.tracing import is_tracing
 from torch_unlearn.errors import UnlearningError
 
 SHORTEST, LONGEST = 2.0**-OCTAVES, 2.0**OCTAVES
@@ -83,8 +84,10 @@ def measure(features: Any, width: int, device: torch.device) -> tuple[Tensor, Te
     """Float32 features to predict from, and their lengths, brought into the range that stored rows have."""
     if type(features) is not Tensor or features.dtype != torch.float32 or features.device != device:
         features = as_tensor(features).to(device, torch.float32)
-    if features.shape[-1:] != (width,):
+    if not torch.jit.is_tracing() and features.shape[-1:] != (width,):
         raise UnlearningError(f"Expected {width} features an example, as at training, but got {tuple(features.shape)}.")
+    if is_tracing():
+        return _measure_without_branches(features)
     length = torch.linalg.vector_norm(features, 2, -1, True)
     if not length.numel():
         return features, length
@@ -97,3 +100,14 @@ def measure(features: Any, width: int, device: torch.device) -> tuple[Tensor, Te
     true = true.masked_fill(true == 0, 1)
     clipped = true.clamp(SHORTEST, LONGEST)
     return (features * (clipped / true)).float(), clipped.float()
+
+
+def _measure_without_branches(features: Tensor) -> tuple[Tensor, Tensor]:
+    """`measure` for a graph, in float32, which every runtime has. A graph cannot refuse, so NaN gives NaN."""
+    peak = features.abs().amax(-1, keepdim=True)
+    is_blank = peak == 0
+    # With its largest value at 1, a row's squares can neither overflow nor vanish.
+    scaled = features / peak.masked_fill(is_blank, 1)
+    norm = (scaled * scaled).sum(-1, keepdim=True).sqrt().masked_fill(is_blank, 1)
+    length = (norm * peak.masked_fill(is_blank, 1)).clamp(SHORTEST, LONGEST)
+    return scaled * (length / norm), length

@@ -17,6 +17,7 @@ from torchvision.transforms.v2 import functional as vision
 
 from torch_unlearn.core.fixed import full_precision
 from torch_unlearn.core.ids import mix
+from torch_unlearn.core.tracing import is_tracing
 from torch_unlearn.data.images import upright_rgb
 from torch_unlearn.errors import UnlearningError, require
 
@@ -120,6 +121,8 @@ class BuiltinEncoder(nn.Module):
     def forward(self, inputs: Tensor) -> Tensor:
         if inputs.ndim <= 2:
             return inputs
+        if is_tracing():
+            return self._features(self._resize(inputs))
         # The feature maps of a few images fit a CPU's cache.
         parts = self._resize(inputs).split(8 if inputs.is_cpu else 256)
         return torch.cat([self._features(images) for images in parts])

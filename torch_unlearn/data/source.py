@@ -13,7 +13,7 @@ from torch_unlearn.core.subjects import check_subjects
 from torch_unlearn.data.digests import digests, file_content, tapped
 from torch_unlearn.data.rows import Label, Rows, check_dataset, is_folder, unwrap
 from torch_unlearn.data.seeding import SeededCalls
-from torch_unlearn.errors import UnlearningError, some
+from torch_unlearn.errors import LostExamplesError, UnlearningError, some
 from torch_unlearn.requests.datasets import DatasetIds, Identities
 from torch_unlearn.store.record import DIGEST_SIZE, Manifest
 
@@ -152,14 +152,19 @@ class Source:
             raise _lost(missing, [], [])
         return [self.dataset_ids.indices[k] for k in keys(ids)]
 
-    def check_core(self, manifest: Manifest) -> None:
-        """Refuse to train on anything but the examples that were queried. It reads those and no others."""
+    def lost_examples(self, manifest: Manifest) -> tuple[list[Id], list[Id]]:
+        """The ids of a core's examples that are missing, and of those that have changed. It reads no others."""
         known = self.dataset_ids.indices
         places = [place for place, k in enumerate(keys(manifest.ids)) if k in known]
         found = Identities.blank(len(manifest.ids))
         found.put(places, self.identify([known[key(manifest.ids[place])] for place in places], decode=True))
         is_read, differs = found.fingerprints.any(1), (found.fingerprints != manifest.fingerprints).any(1)
         missing, changed = ([manifest.ids[p] for p in np.flatnonzero(m)] for m in (~is_read, is_read & differs))
+        return missing, changed
+
+    def check_core(self, manifest: Manifest) -> None:
+        """Refuse to train on anything but the examples that were queried."""
+        known, (missing, changed) = self.dataset_ids.indices, self.lost_examples(manifest)
         if missing or changed:
             raise _lost(missing, changed, self._causes([known[k] for k in keys(missing) if k in known][:1]))
 
@@ -178,12 +183,9 @@ def _table(digests: list[bytes]) -> np.ndarray:
 def _lost(missing: list[Id], changed: list[Id], causes: list[str]) -> UnlearningError:
     found = [f"{what}: {some(ids)}" for what, ids in (("missing", missing), ("changed", changed)) if ids]
     lost = missing + changed
-    remedy = (
-        f"or erase them too by adding them to the request: unlearn(ids={lost!r})"
-        if len(lost) <= 100
-        else "with their preprocessing, or take a new core from the data as it is now with reselect()"
-    )
-    return UnlearningError(
+    erase = f"unlearn(ids={lost!r})" if len(lost) <= 100 else "`torch-unlearn core CKPT --lost` lists them for `forget`"
+    return LostExamplesError(
         f"The model cannot be trained on its core, as core examples are {'; '.join(found)}. "
-        f"{' '.join(causes[:1])}\nNothing was changed: restore them, {remedy}."
+        f"{' '.join(causes[:1])}\nRestore them, with their preprocessing, or erase them too: {erase}. "
+        "Or take a new core from the data as it is now, with reselect(drop_missing=True)."
     )

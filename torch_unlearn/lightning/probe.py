@@ -12,6 +12,7 @@ from torchmetrics import MeanMetric
 from torch_unlearn.core.classifier import CoreSetClassifier
 from torch_unlearn.core.fixed import full_precision
 from torch_unlearn.core.heads import BUILT_IN, Head, Oracle
+from torch_unlearn.core.tracing import readable
 from torch_unlearn.data.encoders import BuiltinEncoder, encode, prepare
 from torch_unlearn.data.rows import input_of, places
 from torch_unlearn.errors import UnlearningError
@@ -82,6 +83,9 @@ class LinearProbe(CheckedModule):
         if isinstance(images, list | tuple) and images and isinstance(images[0], Image):
             inputs = default_collate([prepare(self.encoder, image) for image in images])
         return encode(self.encoder, inputs, self.head.device)
+
+    def __dir__(self) -> list[str]:
+        return readable(self, super().__dir__())
 
     def setup(self, stage: str) -> None:
         if stage != "fit":

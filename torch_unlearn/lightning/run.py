@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from enum import Enum
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ from torch_unlearn.lightning.probe import LinearProbe
 from torch_unlearn.lightning.sampling import sampling_of
 from torch_unlearn.lightning.saving import TrackedIO, dump, is_top_k
 from torch_unlearn.lightning.selection import log, select_core
+from torch_unlearn.lightning.serving import restore_copy
 from torch_unlearn.lightning.snapshot import Snapshot
 from torch_unlearn.requests.driver import Driver
 from torch_unlearn.requests.learner import NewCore
@@ -316,5 +318,6 @@ class Run:
                 "This DataModule was used for a verification, and answers for no run. Make a new one."
             )
         index, on_rank_zero = self.data.index, self.group.on_rank_zero
+        splits, restore = self.data.splits, partial(restore_copy, self.model, self.data)
         with self.retraining():
-            yield Driver(index, record, lambda: learner, self.data.splits, None, purge, must_refit, on_rank_zero)
+            yield Driver(index, record, lambda: learner, splits, None, purge, must_refit, on_rank_zero, restore)

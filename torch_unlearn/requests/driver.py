@@ -13,7 +13,7 @@ from typing import Any
 
 from torch_unlearn.core.ids import Id, as_ids, keys
 from torch_unlearn.core.receipt import Capacity, Receipt
-from torch_unlearn.errors import PendingError, UnlearningError
+from torch_unlearn.errors import LostExamplesError, PendingError, UnlearningError
 from torch_unlearn.requests import holders, redaction, reporting
 from torch_unlearn.requests.datasets import Split
 from torch_unlearn.requests.learner import CoreRows, Learner, NewCore
@@ -51,6 +51,7 @@ class Driver:
         splits: The training set and then any others, where they are at hand.
         target: The checkpoint that the user named, with its header.
         must_refit: Whether the model is not what its record says, after a refit that failed.
+        restore: Gives the module of a checkpoint of this run, where the model's code is at hand.
     """
 
     own_index: FileIndex | None
@@ -61,6 +62,7 @@ class Driver:
     purge: bool = False
     must_refit: bool = False
     on_rank_zero: Callable[[Callable[[], Any]], Any] = _here
+    restore: Callable[[dict[str, Any]], Any] | None = None
 
     @property
     def index(self) -> FileIndex:
@@ -81,8 +83,16 @@ class Driver:
                 self._report()
                 return self._receipt
             learner = None if record is None else self.get_learner()
-            if learner is not None:
-                learner.check(record)
+            try:
+                if learner is not None:
+                    learner.check(record)
+            except LostExamplesError as error:
+                # The person has asked, whatever became of other people's examples.
+                self.on_rank_zero(self._record_request)
+                raise PendingError(
+                    f"The request is recorded but not finished, and the model may not be used until it is. {error}\n"
+                    "After restoring them, send any request, even an empty one, to finish it."
+                ) from error
             self.on_rank_zero(self._record_request)
             with _unfinished("The request", "send any request, even an empty one"):
                 return self._refit_and_apply(learner, record)
@@ -124,7 +134,7 @@ class Driver:
         original, copy = (path and copied_folders(survey, path)) or (None, None)
         if copy is not None and not copy.is_relative_to(self.index.folder):
             survey = Survey(self.index, self.target, [copy])
-        self._survey, self._planner = survey, Planner(survey, path, self.purge, original)
+        self._survey, self._planner = survey, Planner(survey, path, self.purge, original, bool(self.restore))
 
     def _plan_request(self, request: Request) -> RunRecord | None:
         """Plan, and return the surviving record if the model must be fitted to it."""
@@ -195,7 +205,7 @@ class Driver:
             from torch_unlearn.store.checkpoints import Model
 
             model = Model(checkpoint, learner.record) if learner and checkpoint else None
-            Updater(self._survey, model, learner.best if learner else None).apply(plan)
+            Updater(self._survey, model, learner.best if learner else None, self.restore).apply(plan)
         self._receipt.replaced = sorted(map(str, written))
         self._finish(plan, [step.file for step in changing], self._report())
         return self._receipt

@@ -90,12 +90,14 @@ class Planner:
         target: The checkpoint that the user named, which is updated and never deleted.
         purge: Whether to delete stale files that cannot be updated.
         original: If the target lies in a copy of a run's folder, the folder that was copied.
+        has_code: Whether the code of that model is at hand, which an export with a graph is written from.
     """
 
     survey: Survey
     target: Path | None = None
     purge: bool = False
     original: Path | None = None
+    has_code: bool = False
 
     def plan(self, record: RunRecord, entry: Entry, must_refit: bool = False, is_refitted: bool = False) -> Plan:
         """The plan for `entry`, which is not yet in the ledger, and for all that is."""
@@ -184,6 +186,11 @@ class Planner:
         generation = self._outdated.get(file, file.generation)
         if self._is_superseded(file, generation):
             return Step(file, step.core, Action.DELETE, self._source(file, generation))
+        if self._lacks_code(file):
+            why = "only the model's code can write it again. Delete it (purge does), or update it"
+            source = self._source(file, generation)
+            remedy = update_command(source.path, False) if source else "update a checkpoint of that run with its code"
+            return Step(file, step.core, Action.DELETE) if self.purge else _blocked(step, why, remedy)
         is_updated_alone = file.kind == "probe" and file not in self._outdated
         if is_updated_alone and file.path != self.target:
             return dataclasses.replace(step, action=Action.UPDATE, source=file)
@@ -195,6 +202,11 @@ class Planner:
             return Step(file, step.core, Action.DELETE)
         remedy = "update a checkpoint of that run" if file.kind == EXPORT else update_command(file.path, False)
         return _blocked(step, "is from another run or generation. Delete it (purge does), or update it", remedy)
+
+    def _lacks_code(self, file: TrackedFile) -> bool:
+        if file.kind != EXPORT or (self.has_code and file.run == self._record.run):
+            return False
+        return read_header(file.path).inputs is not None
 
     def _is_superseded(self, file: TrackedFile, generation: int) -> bool:
         """Whether a file is one of a network's old top k, whose successors have other names."""

@@ -1,31 +1,40 @@
-"""Exports: a model's weights as safetensors, without its core."""
+"""Exports: a model without its core, as safetensors, ONNX or a `torch.export` program."""
 
 import dataclasses
 import io
 import json
 import uuid
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from safetensors.torch import save
-from torch import Tensor
+from torch import Tensor, nn
 
 from torch_unlearn.errors import UnlearningError, some
 from torch_unlearn.store.checkpoints import Model, describe_file
+from torch_unlearn.store.graphs import Inputs, serialize_graph
 from torch_unlearn.store.headers import EXPORT
-from torch_unlearn.store.heads import load_head, with_head
+from torch_unlearn.store.heads import head_state, load_head, with_head
 from torch_unlearn.store.index import FileIndex, TrackedFile
 from torch_unlearn.store.record import FORMAT, KEY
 
 
-def write_export(index: FileIndex, path: Path, model: Model, **flags: bool) -> TrackedFile:
-    """Write a model's weights, and say in the metadata what they are. The caller holds the lock."""
+class Graph(NamedTuple):
+    """What it takes to write an export that holds the computation too.
+
+    Attributes:
+        restore: Gives the model of a checkpoint as a new module, in eval mode on the CPU.
+    """
+
+    suffix: str
+    inputs: Inputs
+    restore: Callable[[dict[str, Any]], nn.Module]
+
+
+def write_export(index: FileIndex, path: Path, model: Model, graph: Graph | None = None, **flags: bool) -> TrackedFile:
+    """Write a model's weights or its `graph`, and say in the metadata what they are. The caller holds the lock."""
     state, record = model.checkpoint["state_dict"], index.stamp(model.record, path)
-    if record.probe:
-        state = with_head(state, load_head(model.checkpoint).serving_state())
-    if others := [name for name, value in state.items() if not isinstance(value, Tensor)]:
-        raise UnlearningError(f"safetensors holds tensors only, and these entries are not: {some(others)}.")
-    # The copies part tied weights, which safetensors refuses.
-    tensors = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in state.items()}
     said = {
         "stamp": uuid.uuid4().hex,
         "format": FORMAT,
@@ -36,6 +45,22 @@ def write_export(index: FileIndex, path: Path, model: Model, **flags: bool) -> T
         "core": record.core_key,
         "classes": record.manifest.classes,
     }
-    content = io.BytesIO(save(tensors, {"format": "pt", KEY: json.dumps(said)}))
+    if record.probe:
+        state = with_head(state, load_head(model.checkpoint).serving_state())
+        said["temperature"] = float(head_state(state)["temperature"])
+    if graph is None:
+        content = _as_safetensors(state, json.dumps(said))
+    else:
+        said["inputs"] = dataclasses.asdict(graph.inputs)
+        module = graph.restore(model.checkpoint | {"state_dict": state})
+        content = serialize_graph(module, graph.suffix, graph.inputs, json.dumps(said))
     file = describe_file(path, record, EXPORT, weights_only=True, **flags)
-    return index.write(file, content, record, private=bool(record.manifest.classes))
+    return index.write(file, io.BytesIO(content), record, private=bool(record.manifest.classes))
+
+
+def _as_safetensors(state: dict[str, Any], metadata: str) -> bytes:
+    if others := [name for name, value in state.items() if not isinstance(value, Tensor)]:
+        raise UnlearningError(f"safetensors holds tensors only, and these entries are not: {some(others)}.")
+    # The copies part tied weights, which safetensors refuses.
+    tensors = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in state.items()}
+    return save(tensors, {"format": "pt", KEY: metadata})

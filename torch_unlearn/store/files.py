@@ -51,7 +51,7 @@ def signature(content: BinaryIO) -> str:
         # torch.save ends with the checksums of its last records, one of which digests those of all the others.
         content.seek(max(0, size - _ZIP_TAIL))
         digest.update(content.read())
-    elif b'{\\"stamp\\": ' in start:
+    elif b'{\\"stamp\\": ' in start or b'{"stamp": ' in start:
         # An export opens with a stamp that no other file has.
         digest.update(start)
     else:

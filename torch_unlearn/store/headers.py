@@ -1,6 +1,5 @@
 """Reading what a checkpoint or an export says of itself, without torch and without its weights."""
 
-import json
 import pickle
 import zipfile
 from collections import OrderedDict
@@ -13,16 +12,21 @@ from numpy.typing import NDArray
 
 from torch_unlearn.errors import UnlearningError
 from torch_unlearn.store import files
-from torch_unlearn.store.record import KEY, Address, RunRecord
+from torch_unlearn.store.containers import read_metadata
+from torch_unlearn.store.record import Address, RunRecord
 
 EXPORT = "export"
 _TYPES = {"ByteStorage": np.dtype("u1"), "LongStorage": np.dtype("<i8")}
-_LONGEST_METADATA = 10**8
 
 
 @dataclass(frozen=True)
 class Header:
-    """A file's own account of where it belongs. An export has no `record`, and one of format 1 no `ledger` either."""
+    """A file's own account of where it belongs. An export has no `record`, and one of format 1 no `ledger` either.
+
+    Attributes:
+        suffix: For an export, the usual suffix of its kind.
+        inputs: For an export with a graph, what that takes. Only the model's code can write such a file again.
+    """
 
     signature: str
     kind: str
@@ -32,6 +36,8 @@ class Header:
     core: str = ""
     weights_only: bool = True
     record: RunRecord | None = None
+    suffix: str = ""
+    inputs: dict[str, Any] | None = None
 
 
 def read_header(path: Path) -> Header:
@@ -42,8 +48,8 @@ def read_header(path: Path) -> Header:
     try:
         # One handle serves all reads, so a file that is replaced meanwhile is still read whole.
         with path.open("rb") as file:
-            start = file.read(9)
-            return _of_export(file, start) if start[8:] == b"{" else _of_checkpoint(file, start, path)
+            export = read_metadata(file)
+            return _of_checkpoint(file, path) if export is None else _of_export(file, *export)
     except UnlearningError:
         raise
     except Exception as error:
@@ -59,19 +65,14 @@ def unreadable(path: Path, error: Exception) -> UnlearningError:
     return UnlearningError(f"{path} cannot be read as a checkpoint: it {cause}. It was left as it is.")
 
 
-def _of_export(file: BinaryIO, start: bytes) -> Header:
-    file.seek(8)
-    length = min(int.from_bytes(start[:8], "little"), _LONGEST_METADATA)
-    said = json.loads(json.JSONDecoder().raw_decode(file.read(length).decode())[0]["__metadata__"][KEY])
+def _of_export(file: BinaryIO, suffix: str, said: dict[str, Any]) -> Header:
     if said["format"] == 1:
-        return Header(files.signature(file), EXPORT)
-    ledger = Address.from_state(said["ledger"])
-    return Header(files.signature(file), EXPORT, ledger, said["run"], said["generation"], said["core"])
+        return Header(files.signature(file), EXPORT, suffix=suffix)
+    place = Address.from_state(said["ledger"]), said["run"], said["generation"], said["core"]
+    return Header(files.signature(file), EXPORT, *place, suffix=suffix, inputs=said.get("inputs"))
 
 
-def _of_checkpoint(file: BinaryIO, start: bytes, path: Path) -> Header:
-    if not start.startswith(files.ZIP_START):
-        raise ValueError("not an archive")
+def _of_checkpoint(file: BinaryIO, path: Path) -> Header:
     with zipfile.ZipFile(file) as archive:
         checkpoint = _Reader(archive).load()
         record = RunRecord.of(checkpoint, path)

@@ -11,6 +11,7 @@ from torch_unlearn.core.confidence import FOR_RIDGE
 from torch_unlearn.core.inputs import measure
 from torch_unlearn.core.limits import MAX_CORE
 from torch_unlearn.core.stored import StoredCore
+from torch_unlearn.core.tracing import untraced
 
 Weights = tuple[Tensor, Tensor]
 
@@ -68,10 +69,13 @@ class FittedRidge:
 
     def solved(self) -> Weights:
         if self._weights is None:
-            assert self.core is not None
-            with fixed.full_precision(self.core.rows.device):
-                self._weights = ridge.head_weights(self.statistics(), self.penalty())
+            self._weights = untraced(self._solve)
         return self._weights
+
+    def _solve(self) -> Weights:
+        assert self.core is not None
+        with fixed.full_precision(self.core.rows.device):
+            return ridge.head_weights(self.statistics(), self.penalty())
 
     def scores(self, features: Any) -> Tensor:
         """[x / ‖x‖, log₂ ‖x‖] @ weightᵀ + bias."""
