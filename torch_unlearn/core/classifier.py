@@ -12,8 +12,10 @@ from torch_unlearn.core import fixed, limits
 from torch_unlearn.core.heads import FittedHead, Head, Oracle, Ridge, as_head, saved_head
 from torch_unlearn.core.ids import Id, distinct, keys
 from torch_unlearn.core.inputs import make_pool
+from torch_unlearn.core.joining import join, pool_of, without_stored
+from torch_unlearn.core.pool import Pool
 from torch_unlearn.core.receipt import Capacity, Receipt
-from torch_unlearn.core.samplers import GeneralBBQ, Sampler, choose_core, describe, resolve
+from torch_unlearn.core.samplers import Choice, GeneralBBQ, Sampler, choose_core, describe, extend_core, resolve
 from torch_unlearn.core.stored import STATE_KEYS, StoredCore, pack, unpack
 from torch_unlearn.core.tracing import readable
 from torch_unlearn.errors import UnlearningError
@@ -88,12 +90,50 @@ class CoreSetClassifier(nn.Module):
             pool, classes = make_pool(features, labels, ids, self.num_classes, device, subjects)
             sampler = resolve(self.sampler, len(pool), pool.subjects)
             self.active_head.check_size(min(getattr(sampler, "budget", None) or 0, len(pool)))
-            choice = choose_core(sampler, pool, self.active_head)
-            choice.report(pool, log)
-            chosen, settings = choice.positions, describe(choice.sampler)
-            ids = [pool.ids[position] for position in chosen.tolist()]
-            subjects = pool.subjects and [pool.subjects[position] for position in chosen.tolist()]
-            return self.fit_core(pool.take(chosen), pool.labels[chosen], ids, settings, classes, subjects)
+            return self._take(choose_core(sampler, pool, self.active_head), pool, classes)
+
+    def extend(self, features: Any, labels: Any, ids: Any = None, subjects: Any = None) -> Self:
+        """Query new examples against the stored core, and fit the head to the grown one. No old data is needed.
+
+        Every surviving core example stays. A share in the sampler is one of the new examples, a count limits the
+        whole core, and `GeneralBBQ()` stops when the oracle is confident. A classifier has no ledger, so leave out
+        whoever was erased.
+
+        Args:
+            features: An (n, d) tensor or array.
+            labels: n class numbers. They may be new ones, within `num_classes` if that was given.
+            ids: n distinct ints or strings. An example that is in the core already is passed over.
+            subjects: The owner of each example, if the core has subjects.
+
+        Returns:
+            The classifier.
+
+        Raises:
+            UnlearningError: If an input is malformed, an id is in the core with another content, or the budget leaves
+                no room. Nothing is then changed.
+
+        Example:
+            >>> clf.extend(new_features, new_labels, ids=range(60_000, 61_000))
+        """
+        core = self.core
+        if ids is None:
+            raise UnlearningError(
+                "The new examples have no `ids`, and their positions would be taken for the first examples'. "
+                "Nothing was changed: pass ids that no earlier example had, such as range(n, n + len(features))."
+            )
+        with fixed.full_precision(self.device):
+            stored = pool_of(core)
+            new, classes = make_pool(features, labels, ids, self.num_classes, self.device, subjects)
+            pool, places = join(stored, without_stored(stored, new))
+            choice = extend_core(self.sampler, pool, places[: len(stored)], self.settings, self.active_head)
+            return self._take(choice, pool, max(classes, core.num_classes))
+
+    def _take(self, choice: Choice, pool: Pool, classes: int) -> Self:
+        choice.report(pool, log)
+        chosen, settings = choice.positions, describe(choice.sampler)
+        ids = [pool.ids[position] for position in chosen.tolist()]
+        subjects = pool.subjects and [pool.subjects[position] for position in chosen.tolist()]
+        return self.fit_core(pool.take(chosen), pool.labels[chosen], ids, settings, classes, subjects)
 
     def fit_core(
         self,

@@ -51,7 +51,7 @@ class Budgeted:
         check_count(self.seed, "The seed", least=0)
 
     def resolve(self, count: int) -> Self:
-        budget = _as_count(self.budget, count, math.ceil)
+        budget = as_count(self.budget, count, math.ceil)
         check_core(min(budget, count))
         return dataclasses.replace(self, budget=budget)
 
@@ -83,7 +83,7 @@ class BySubject(Budgeted):
         """The sampler for `count` examples of `owners` subjects, with `subjects` as a count and with a budget."""
         if self.subjects is None:
             return self
-        subjects = _as_count(self.subjects, owners, math.floor)
+        subjects = as_count(self.subjects, owners, math.floor)
         stored = min(subjects, owners)
         # Half of what that many average subjects own, and at least two examples each.
         budget = self.budget or max(math.ceil(count * stored / (2 * owners)), 2 * stored)
@@ -121,7 +121,7 @@ def _check_amount(amount: object, what: str) -> int | float:
     raise UnlearningError(f"{what} is {amount!r}. Give a float in (0, 1] for a fraction, or an int count.")
 
 
-def _as_count(amount: int | float, total: int, rounding: Callable[[Fraction], int]) -> int:
+def as_count(amount: int | float, total: int, rounding: Callable[[Fraction], int]) -> int:
     # Through the decimal form, 7% of 100 is 7 and not 7.000000000000001.
     return amount if isinstance(amount, int) else max(rounding(Fraction(str(amount)) * total), 1)
 
