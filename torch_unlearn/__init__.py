@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from torch_unlearn.audit.run import audit_checkpoint as audit_checkpoint
     from torch_unlearn.checkpoint.deployed import export_status as export_status
     from torch_unlearn.checkpoint.export import export_checkpoint as export_checkpoint
+    from torch_unlearn.checkpoint.extend import extend_checkpoint as extend_checkpoint
     from torch_unlearn.checkpoint.forget import reselect_checkpoint as reselect_checkpoint
     from torch_unlearn.checkpoint.forget import unlearn_checkpoint as unlearn_checkpoint
     from torch_unlearn.checkpoint.recover import recover_ledger as recover_ledger
@@ -44,6 +45,7 @@ _MODULES = {
     "audit.run": ["audit_checkpoint"],
     "checkpoint.deployed": ["export_status"],
     "checkpoint.export": ["export_checkpoint"],
+    "checkpoint.extend": ["extend_checkpoint"],
     "checkpoint.forget": ["reselect_checkpoint", "unlearn_checkpoint"],
     "checkpoint.recover": ["recover_ledger"],
     "checkpoint.retention": ["core_examples"],

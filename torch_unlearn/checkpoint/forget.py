@@ -1,6 +1,7 @@
 """Requests against a checkpoint file. torch and Lightning are imported only once a model must change."""
 
 import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 from torch_unlearn.checkpoint.opening import Build, Opened
@@ -85,13 +86,16 @@ def _whole_record(opened: Opened) -> RunRecord:
     return open_checkpoint(opened.path).record
 
 
-def reselect_checkpoint(path: PathLike, build: Build, *, ledger: PathLike | None = None) -> list[str]:
+def reselect_checkpoint(
+    path: PathLike, build: Build, *, ledger: PathLike | None = None, drop_missing: bool = False
+) -> list[str]:
     """Select a new core from all that was not erased, and train anew.
 
     Args:
         path: Any checkpoint of the run.
         build: Returns (trainer, model, data). Its sampler and its settings take the place of the run's.
         ledger: The ledger's path, if it has moved apart from the checkpoint.
+        drop_missing: Go on even if the dataset lacks examples of the core. `extend_checkpoint` adds new data alone.
 
     Returns:
         The files that were replaced or deleted.
@@ -103,6 +107,13 @@ def reselect_checkpoint(path: PathLike, build: Build, *, ledger: PathLike | None
     Example:
         >>> reselect_checkpoint("model.ckpt", build)
     """
+    with new_generation(path, build, ledger) as (driver, run):
+        return driver.reselect(lambda: run.select_again(run.data.training_set, driver.record, drop_missing))
+
+
+@contextlib.contextmanager
+def new_generation(path: PathLike, build: Build, ledger: PathLike | None) -> Iterator[tuple[Driver, Any]]:
+    """The driver and the restored `Run` of a checkpoint that is to get another core."""
     from torch_unlearn.checkpoint import restoring
 
     opened, built = Opened.at(path, ledger), restoring.call_build(build)
@@ -110,4 +121,4 @@ def reselect_checkpoint(path: PathLike, build: Build, *, ledger: PathLike | None
         record = _whole_record(opened)
         driver = Driver(built.data.index or index, record, lambda: run.own_learner, target=(opened.path, opened.header))
         driver.restore = built.restore
-        return driver.reselect(lambda: run.select_again(built.data.training_set, record))
+        yield driver, run

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from torch_unlearn.checkpoint.deployed import export_status, is_export
+from torch_unlearn.checkpoint.extend import extend_checkpoint
 from torch_unlearn.checkpoint.forget import reselect_checkpoint, unlearn_checkpoint
 from torch_unlearn.checkpoint.opening import Build, Opened
 from torch_unlearn.checkpoint.recover import recover_ledger
@@ -127,9 +128,20 @@ def verify(arguments: Namespace) -> Outcome:
 def reselect(arguments: Namespace) -> Outcome:
     build = _build(arguments)
     assert build is not None
-    changed = reselect_checkpoint(arguments.checkpoint, build, ledger=arguments.ledger)
+    changed = reselect_checkpoint(
+        arguments.checkpoint, build, ledger=arguments.ledger, drop_missing=arguments.drop_missing
+    )
     return Outcome(
         "\n".join(["Selected a new core and trained on it. These files changed:", *changed]), {"changed": changed}
+    )
+
+
+def extend(arguments: Namespace) -> Outcome:
+    build = _build(arguments)
+    assert build is not None
+    changed = extend_checkpoint(arguments.checkpoint, build, ledger=arguments.ledger)
+    return Outcome(
+        "\n".join(["Extended the core and trained on it. These files changed:", *changed]), {"changed": changed}
     )
 
 

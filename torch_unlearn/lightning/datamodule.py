@@ -14,6 +14,7 @@ from torch_unlearn.data.batches import Batches
 from torch_unlearn.errors import UnlearningError
 from torch_unlearn.lightning.checkpoint_io import GuardedIO
 from torch_unlearn.lightning.datasets import Datasets, listed
+from torch_unlearn.lightning.extension import extend_run
 from torch_unlearn.lightning.probe import LinearProbe
 from torch_unlearn.lightning.run import Run, State
 from torch_unlearn.requests.parse import Reference
@@ -120,11 +121,14 @@ class UnlearningDataModule(Datasets):
             warnings.warn(f"The request is pending. {' '.join(receipt.pending)}", stacklevel=2)
         return receipt
 
-    def reselect(self, train_dataset: Dataset | None = None, *, ids: Any = None, subjects: Any = None) -> None:
+    def reselect(
+        self, train_dataset: Dataset | None = None, *, ids: Any = None, subjects: Any = None, drop_missing: bool = False
+    ) -> None:
         """Select a new core from all that was not erased, and train anew: the same as a first fit on that data.
 
         Args:
             train_dataset: A grown dataset in place of the first, with `ids` and `subjects` if that had them.
+            drop_missing: Go on even if the dataset lacks examples of the core. To add new data alone, use `extend`.
 
         Raises:
             PendingError: If the new core was recorded and the training or a file could not be finished.
@@ -134,7 +138,31 @@ class UnlearningDataModule(Datasets):
             raise UnlearningError("`ids` and `subjects` describe a new dataset. Pass that too.")
         training_set = self.training_set if train_dataset is None else (train_dataset, listed(ids), listed(subjects))
         with self.run.driver() as driver:
-            driver.reselect(lambda: self.run.select_again(training_set, self.run.current))
+            driver.reselect(lambda: self.run.select_again(training_set, self.run.current, drop_missing))
+
+    def extend(self, train_dataset: Dataset | None = None, *, ids: Any = None, subjects: Any = None) -> None:
+        """Query new examples against the core, keep all of that core, and train once. The old data may be gone.
+
+        A share in the sampler is one of the new examples, and a count limits the whole core. A network needs its
+        core's examples still. Under `ddp`, every rank must make the call.
+
+        Args:
+            train_dataset: The new data, which joins the training set. By default the training set itself, as it is now.
+            ids: Ids that no earlier example had. Where the run goes by position, by default the next positions.
+            subjects: The owner of each new example, if the run has subjects.
+
+        Raises:
+            PendingError: If the grown core was recorded and the training or a file could not be finished.
+            UnlearningError: If the extension was refused, which changes nothing.
+
+        Example:
+            >>> data.extend(this_week, ids=file_names, subjects=owners)
+        """
+        if train_dataset is None and (ids is not None or subjects is not None):
+            raise UnlearningError("`ids` and `subjects` describe a new dataset. Pass that too.")
+        run, new = self.run, None if train_dataset is None else (train_dataset, listed(ids), listed(subjects))
+        with run.driver() as driver:
+            driver.extend(lambda: extend_run(self, run.trainer, run.model, new, run.current))
 
     def readmit(self, indices: Any = None, *, ids: Any = None, subjects: Any = None) -> None:
         """Undo a mistaken erasure, on the record. The examples can come back at the next `reselect()` or fit."""

@@ -40,7 +40,11 @@ class Datasets(LightningDataModule):
         source: The training set.
         held_out: The validation and test sets, under "val" and "test".
         index: The index of the ledger that was first used, whichever Trainer comes later.
+        held_out_beside: Once new data has joined, the first training set, which gave the held-out sets their
+            default ids and subjects.
     """
+
+    held_out_beside: Source | None = None
 
     def __init__(
         self,
@@ -92,13 +96,16 @@ class Datasets(LightningDataModule):
             # Lightning takes a hook that is not overridden to mean that there is no such data.
             self.val_dataloader = partial(LightningDataModule.val_dataloader, self)  # type: ignore[method-assign]
 
+    def read_training_set(self, dataset: Any, ids: Any, subjects: Any) -> Source:
+        return Source(dataset, ids, subjects, self.row_keys)
+
     def read_sources(self, dataset: Any, ids: Any, subjects: Any) -> tuple[Source, dict[str, Source]]:
         """A training set and the held-out sets, as they are now. A dataset may have grown in place."""
-        train, held_out = Source(dataset, ids, subjects, self.row_keys), {}
+        train, held_out = self.read_training_set(dataset, ids, subjects), {}
         for split, other in (("val", self.val_dataset), ("test", self.test_dataset)):
             names = self._held_out_names[split]
             if other is not None:
-                held_out[split] = Source(other, *names, self.row_keys, split, train)
+                held_out[split] = Source(other, *names, self.row_keys, split, self.held_out_beside or train)
             elif any(given is not None for given in names):
                 raise UnlearningError(
                     f"`{split}_ids` and `{split}_subjects` describe `{split}_dataset`. Pass that too."

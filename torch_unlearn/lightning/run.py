@@ -165,7 +165,7 @@ class Run:
         known, self._constants = self._constants | leaks.constants(self.model, self.data), {}
         return known
 
-    def select_again(self, training_set: tuple[Any, Any, Any], record: RunRecord) -> NewCore:
+    def select_again(self, training_set: tuple[Any, Any, Any], record: RunRecord, drop_missing: bool) -> NewCore:
         """A new core from a dataset with its ids and subjects, which becomes the DataModule's when it takes effect."""
         data = self.data
         source, held_out = data.read_sources(*training_set)
@@ -177,7 +177,9 @@ class Run:
         def take_effect() -> None:
             data.training_set, data.source, data.held_out = training_set, source, held_out
 
-        return select_core(data, self.trainer, self.model, source, record, {})._replace(take_effect=take_effect)
+        return select_core(data, self.trainer, self.model, source, record, {}, drop_missing)._replace(
+            take_effect=take_effect
+        )
 
     def train_loader(self) -> Any:
         record = self.select_once()

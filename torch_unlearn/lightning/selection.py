@@ -28,6 +28,7 @@ from torch_unlearn.lightning.datasets import Datasets
 from torch_unlearn.lightning.networks import ImageClassifier
 from torch_unlearn.lightning.probe import LinearProbe
 from torch_unlearn.lightning.sampling import sampling_of
+from torch_unlearn.requests.coverage import refuse_lacking
 from torch_unlearn.requests.datasets import Identities
 from torch_unlearn.requests.learner import CoreRows, NewCore
 from torch_unlearn.requests.screening import Screening
@@ -127,12 +128,11 @@ class Selector:
 
     def _candidates(self) -> list[int]:
         """The indices of the examples that were not erased, in the order of their ids."""
-        data, index = self.data, self.data.own_index
+        index = self.data.own_index
         with index.ledger.lock():
             Survey(index)
         preflight.refuse(observing.of_weights(index, preflight.module_of(self.encoder), "encoder"))
-        name = data.name if self.before is None or data.is_named else self.before.dataset
-        self.screening = Screening(index, self.source, name, data.is_named)
+        self.screening = self._screening()
         keep = self.screening.survivors()
         if not keep.all():
             log.info(f"Leaving out {(~keep).sum():,} erased example(s), as {index.ledger.path} records.")
@@ -140,6 +140,11 @@ class Selector:
             raise UnlearningError(f"Only {keep.sum()} examples have not been erased, too few to select from. Add data.")
         flags = keep.tolist()
         return [index for index in id_order(self.source.dataset_ids.ids) if flags[index]]
+
+    def _screening(self) -> Screening:
+        data = self.data
+        name = data.name if self.before is None or data.is_named else self.before.dataset
+        return Screening(data.own_index, self.source, name, data.is_named)
 
     def _embed(self, indices: list[int]) -> Embedded:
         bar = self.trainer.progress_bar_callback
@@ -179,10 +184,23 @@ def select_core(
     source: Source,
     before: RunRecord | None,
     constants: dict[str, Any],
+    drop_missing: bool = False,
 ) -> NewCore:
     """Select a core for a new run or, given its record `before`, for the next generation of one."""
     selector = Selector(data, trainer, model, source, before)
     selection = selector.select(constants)
+    if before is not None and not drop_missing:
+        selector.group.on_rank_zero(
+            lambda: refuse_lacking(
+                data.own_index, before, source.dataset_ids, selector.screening.sighting.seen.contents
+            )
+        )
+    return new_core(selector, selection)
+
+
+def new_core(selector: Selector, selection: Selection) -> NewCore:
+    """A selection, ready to be entered in the ledger."""
+    data, trainer, model, before = selector.data, selector.trainer, selector.model, selector.before
     is_probe = isinstance(model, LinearProbe)
     num_classes = max(selection.num_classes, before.num_classes if before else 0)
     num_classes = (model.num_classes if isinstance(model, LinearProbe | ImageClassifier) else None) or num_classes

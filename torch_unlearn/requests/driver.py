@@ -1,4 +1,4 @@
-"""The one driver of requests, dry runs and reselections: lock, plan, check, record, refit, apply.
+"""The one driver of requests, dry runs, reselections and extensions: lock, plan, check, record, refit, apply.
 
 What is left to do is never stored. It is whatever files the ledger's marks still touch, so any later request
 finishes one that was cut short.
@@ -16,6 +16,7 @@ from torch_unlearn.core.receipt import Capacity, Receipt
 from torch_unlearn.errors import LostExamplesError, PendingError, UnlearningError
 from torch_unlearn.requests import holders, redaction, reporting
 from torch_unlearn.requests.datasets import Split
+from torch_unlearn.requests.joining import refuse_superseded
 from torch_unlearn.requests.learner import CoreRows, Learner, NewCore
 from torch_unlearn.requests.parse import Reference, Request, parse_request, refuse_near_misses
 from torch_unlearn.requests.plan import Action, Plan, Planner, copied_folders
@@ -99,14 +100,29 @@ class Driver:
 
     def reselect(self, select: Callable[[], NewCore]) -> list[str]:
         """Take a new core, and return the files that changed."""
+        return self._next_generation("reselect", select, _unfinished("The reselection", "reselect again"))
+
+    def extend(self, select: Callable[[], NewCore]) -> list[str]:
+        """Take a grown core, and return the files that changed."""
+
+        def grow() -> NewCore:
+            self.on_rank_zero(lambda: refuse_superseded(self._survey, self.record))
+            return select()
+
+        remedy = "send an empty request and, if the core has not grown by then, extend again"
+        return self._next_generation("extend", grow, _unfinished("The extension", remedy))
+
+    def _next_generation(
+        self, action: str, select: Callable[[], NewCore], unfinished: contextlib.AbstractContextManager[None]
+    ) -> list[str]:
         with self._lock():
             learner = self.get_learner()
             learner.check(None)
             self.on_rank_zero(self._look)
             selection = select()
-            record = self.on_rank_zero(lambda: self._record_reselection(selection.enter))
+            record = self.on_rank_zero(lambda: self._record_generation(action, selection.enter))
             selection.take_effect()
-            with _unfinished("The reselection", "reselect again"):
+            with unfinished:
                 receipt = self._refit_and_apply(learner, record, selection.rows)
         return [*receipt.replaced, *receipt.deleted]
 
@@ -165,12 +181,12 @@ class Driver:
         for listener in LISTENERS:
             listener(ledger.path, ledger.id)
 
-    def _record_reselection(self, enter: Callable[[], RunRecord]) -> RunRecord:
+    def _record_generation(self, action: str, enter: Callable[[], RunRecord]) -> RunRecord:
         with self.index.ledger.transaction():
             self._survey.save()
             record = enter()
             self._entry = Entry(record.selection)
-            self.index.ledger.log("reselect", record.scope, self._entry, {"core": record.selected}, done=False)
+            self.index.ledger.log(action, record.scope, self._entry, {"core": record.selected}, done=False)
         self._plan = self._planner.plan(record, self._entry, must_refit=True)
         self._receipt = Receipt(True, [], [], [], [], Capacity(record.selected, record.selected))
         return record

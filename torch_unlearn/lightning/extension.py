@@ -1,0 +1,194 @@
+"""From a core and new data to a grown core. None of the old data is read, but for a network's core examples."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from torch import Tensor
+from torch.utils.data import ConcatDataset, Subset
+
+from torch_unlearn.core import joining
+from torch_unlearn.core.group import Group
+from torch_unlearn.core.ids import key, keys
+from torch_unlearn.core.pool import Pool
+from torch_unlearn.core.samplers import describe, extend_core
+from torch_unlearn.data.seeding import isolated
+from torch_unlearn.data.source import Source
+from torch_unlearn.errors import UnlearningError, some
+from torch_unlearn.lightning.datasets import Datasets
+from torch_unlearn.lightning.probe import LinearProbe
+from torch_unlearn.lightning.sampling import sampling_of
+from torch_unlearn.lightning.selection import Selection, Selector, head_of, log, new_core
+from torch_unlearn.requests.datasets import Identities
+from torch_unlearn.requests.joining import JoiningScreening, has_positions, run_layout, surviving
+from torch_unlearn.requests.learner import NewCore
+from torch_unlearn.requests.screening import Screening
+from torch_unlearn.store.record import Manifest, RunRecord
+
+# A dataset with its ids and its subjects, as the user gives them.
+TrainingSet = tuple[Any, Any, Any]
+
+
+class Extender(Selector):
+    """One extension. Like a selection, it writes nothing.
+
+    Args:
+        source: The new data.
+        whole: The training set with the new data in it.
+        before: The run's record, without its erased examples.
+    """
+
+    before: RunRecord
+
+    def __init__(
+        self, data: Datasets, trainer: Trainer, model: LightningModule, source: Source, whole: Source, before: RunRecord
+    ) -> None:
+        super().__init__(data, trainer, model, source, before)
+        self.whole, self.core = whole, before.manifest
+
+    def extend(self) -> Selection:
+        dataset, group, core = self.source.dataset_ids, self.group, self.core
+        with isolated():
+            indices = group.on_rank_zero(self._new_examples)
+            stored_rows = self._stored_rows()
+            ids = [dataset.ids[index] for index in indices]
+            subjects = None if dataset.subjects is None else [dataset.subjects[index] for index in indices]
+            rows, seen = self._embed_all(self.source, indices)
+            labels, classes = group.on_rank_zero(lambda: self._number_and_check(indices, ids, seen, {}))
+
+            stored_rows = rows[:0] if stored_rows is None else stored_rows
+            stored = Pool(core.ids, torch.from_numpy(core.labels), stored_rows, self.device, subjects=core.subjects)
+            pool, places = joining.join(stored, Pool(ids, labels.to(self.device), rows, self.device, subjects=subjects))
+            sampler = sampling_of(self.trainer).sampler
+            choice = extend_core(sampler, pool, places[: len(stored)], core.sampler, head_of(self.model))
+            if group.rank == 0:
+                choice.report(pool, log)
+
+            order = places.argsort()
+            everyone = dataclasses.replace(
+                core,
+                ids=pool.ids,
+                subjects=pool.subjects,
+                contents=np.concatenate([core.contents, seen.contents])[order],
+                fingerprints=np.concatenate([core.fingerprints, seen.fingerprints])[order],
+                labels=pool.labels.cpu().numpy(),
+                classes=classes,
+                sampler=describe(choice.sampler),
+            )
+            manifest = everyone.keeping(np.isin(np.arange(len(pool)), choice.positions.cpu().numpy()))
+            self._check_readable(manifest)
+            num_classes = max(len(classes or ()), int(labels.max()) + 1)
+            return Selection(manifest, pool.take(choice.positions), classes, num_classes)
+
+    def _screening(self) -> Screening:
+        is_named = self.data.is_named and self.data.name == self.before.dataset
+        return JoiningScreening(self.data.own_index, self.source, self.before, is_named)
+
+    def _new_examples(self) -> list[int]:
+        """The indices of the examples that are neither erased nor in the core, in the order of their ids."""
+        dataset, core, indices = self.source.dataset_ids, self.core, self._candidates()
+        shared = core.keeping(np.array([k in dataset.indices for k in keys(core.ids)], dtype=bool))
+        _, changed = self.source.lost_examples(shared)
+        for id_, subject in zip(shared.ids, shared.subjects or (), strict=False):
+            assert dataset.subjects is not None
+            if key(subject) != key(dataset.subjects[dataset.indices[key(id_)]]) and id_ not in changed:
+                changed.append(id_)
+        if changed:
+            raise joining.other_content(changed)
+        stored = set(self.source.indices_of(shared.ids))
+        if len(new := [index for index in indices if index not in stored]) < self.group.size:
+            raise joining.nothing_new()
+        return new
+
+    def _embed_all(self, source: Source, indices: list[int]) -> tuple[Tensor, Identities]:
+        """Each rank embeds a part of some examples, and gets the rows of all."""
+        group, selector = self.group, Selector(self.data, self.trainer, self.model, source, self.before)
+        shard = group.on_all_ranks(lambda: selector._embed(indices[group.shard(len(indices))]))
+        return group.cat(shard.rows), Identities.joined(group.gather(shard.identities))
+
+    def _stored_rows(self) -> Tensor | None:
+        """The core's rows. A probe has kept them, and a network's are made again from its examples."""
+        ids = self.core.ids
+        if not ids:
+            return None
+        if not isinstance(self.model, LinearProbe):
+            self._check_readable(self.core)
+            return self._embed_all(self.whole, self.whole.indices_of(ids))[0]
+        stored = self.model.head.core
+        if absent := [k for k in keys(ids) if k not in stored.slots]:
+            raise UnlearningError(
+                f"The probe's head lacks {some(absent)} of the core, as it was changed without the ledger's "
+                "knowledge. Nothing was changed: use extend_checkpoint, or load a checkpoint with ckpt_path."
+            )
+        return stored.rows[[stored.slots[k] for k in keys(ids)]]
+
+    def _check_readable(self, manifest: Manifest) -> None:
+        if not isinstance(self.model, LinearProbe):
+            self.group.on_rank_zero(lambda: self.whole.check_core(manifest))
+
+
+def _source_of(data: Datasets, new: TrainingSet, record: RunRecord, first_free: int | None) -> Source:
+    """The new data. Without ids of its own, it is numbered from `first_free` or, with None, from 0."""
+    dataset, _, subjects = new
+    source = data.read_training_set(*new)
+    if source.dataset_ids.positional and not record.positional:
+        raise UnlearningError("The run has ids of its own and this dataset has none. Pass `ids` for the new examples.")
+    if source.dataset_ids.positional and first_free is not None:
+        source = data.read_training_set(dataset, range(first_free, first_free + len(dataset)), subjects)
+    joining.check_alike(record.manifest.subjects, source.dataset_ids.subjects)
+    for name, held_out in data.held_out.items():
+        if shared := [k for k in source.dataset_ids.indices if k in held_out.dataset_ids.indices]:
+            raise UnlearningError(
+                f"The ids {some(shared)} are in the {name} set too, and a request could not tell them apart. Nothing "
+                "was changed: leave those examples out, or give them ids of their own."
+            )
+    return source
+
+
+def _first_free(data: Datasets, new: TrainingSet, record: RunRecord) -> int | None:
+    """The id of the first new example in a run that goes by position, unless the dataset starts with the old ones."""
+    layout = run_layout(data.own_index, record)
+    if layout is None or new[1] is not None:
+        return None
+    source = data.read_training_set(new[0], None, range(len(new[0])))
+    # The core's examples are the only ones that are known not to be erased.
+    witnesses = [k for k in keys(record.manifest.ids) if isinstance(k, int) and k < len(new[0])]
+    return None if has_positions(source, witnesses, layout) else len(layout)
+
+
+def _joined(old: Source, new: Source, is_positional: bool) -> TrainingSet:
+    """The old training set and then the new. An id that both have is read from the new."""
+    before, after = old.dataset_ids, new.dataset_ids
+    joining.check_alike(before.subjects, after.subjects)
+    rest = [index for k, index in before.indices.items() if k not in after.indices]
+    first = old.rows.dataset if len(rest) == len(before.ids) else Subset(old.rows.dataset, rest)
+    # One flat list keeps reading as quick after many extensions as after one.
+    parts = [*(first.datasets if type(first) is ConcatDataset else [first]), new.rows.dataset]
+    ids = [before.ids[index] for index in rest] + after.ids
+    subjects = before.subjects and after.subjects and [before.subjects[index] for index in rest] + after.subjects
+    are_positions = is_positional and ids == list(range(len(ids)))
+    return ConcatDataset(parts) if rest else new.rows.dataset, None if are_positions else ids, subjects
+
+
+def extend_run(
+    data: Datasets, trainer: Trainer, model: LightningModule, new: TrainingSet | None, record: RunRecord
+) -> NewCore:
+    """A core grown by `new`, which joins the training set when it takes effect, or with None, by the training set."""
+    on_rank_zero = Group(trainer.world_size > 1).on_rank_zero
+    record = on_rank_zero(lambda: surviving(data.own_index, record))
+    if new is None:
+        training_set = data.training_set
+        whole = source = _source_of(data, training_set, record, None)
+    else:
+        source = _source_of(data, new, record, on_rank_zero(lambda: _first_free(data, new, record)))
+        training_set = _joined(data.source, source, record.positional)
+        whole = data.read_training_set(*training_set)
+
+    def take_effect() -> None:
+        data.held_out_beside = data.held_out_beside or (None if new is None else data.source)
+        data.training_set, data.source = training_set, whole
+
+    extender = Extender(data, trainer, model, source, whole, record)
+    return new_core(extender, extender.extend())._replace(take_effect=take_effect)
