@@ -14,6 +14,7 @@ from sklearn.exceptions import ConvergenceWarning
 
 from recipes.benchmarks import (
     accuracy,
+    arrival,
     attack,
     capacity,
     costs,
@@ -33,6 +34,7 @@ SECTIONS = {
     "sizing-costs": lambda data, options: sizing.run_costs(data, options.seeds),
     "sized-networks": lambda data, options: sized_networks.run(data, options.seeds),
     "fine-tuning": lambda data, options: sized_networks.run_fine_tuning(data, options.seeds),
+    "arrival": lambda data, options: arrival.run(data, options.seeds),
     "costs": lambda data, options: costs.run(data.features("Fashion-MNIST", "ResNet-18")),
     "history": lambda data, options: history.run(),
     "capacity": lambda data, options: capacity.run(data.all_features("ResNet-18"), options.seeds),
