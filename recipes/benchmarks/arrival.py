@@ -91,7 +91,9 @@ def run(data: Data, seeds: int) -> None:
         return splits[name], np.random.default_rng(0).integers(PEOPLE, size=len(splits[name][1]))
 
     writers = data.features("writers", "built-in"), np.asarray(read_writers(data.writers, "train")[2], np.int64)
-    cases = [(name, *at_random(name), None) for name in splits] + [("writers", *writers, share) for share in (None, 0.2)]
+    cases = [(name, *at_random(name), None) for name in splits] + [
+        ("writers", *writers, share) for share in (None, 0.2)
+    ]
     header("data", "sampler", "% of rows", "% of people", "accuracy", "first week", "last week", "ratio")
     for name, split, owners, share in cases:
         runs = []

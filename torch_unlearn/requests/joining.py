@@ -13,7 +13,7 @@ from torch_unlearn.store import layouts
 from torch_unlearn.store.index import FileIndex
 from torch_unlearn.store.marks import CONTENT, Kind, Mask, is_in
 from torch_unlearn.store.record import RunRecord
-from torch_unlearn.store.scopes import Link, Scope, all_scopes, reach, read_layout, save_scope
+from torch_unlearn.store.scopes import Link, Match, Scope, all_scopes, reach, read_layout, save_scope
 from torch_unlearn.store.survey import Survey
 
 # This many examples show whether a dataset has a run's first ones at their positions.
@@ -74,6 +74,7 @@ class JoiningScreening(Screening):
     def __init__(self, index: FileIndex, split: Split, record: RunRecord, is_named: bool) -> None:
         super().__init__(index, split, record.dataset, is_named, Scope.of(record))
         self.record, self.layout = record, run_layout(index, record)
+        self._inherited = reach(self.ledger, Scope.of(record))
 
     def survivors(self, may_read_erased: bool = True) -> Mask:
         keep = super().survivors(may_read_erased)
@@ -98,8 +99,11 @@ class JoiningScreening(Screening):
             )
 
     def _links(self) -> list[Link]:
-        known = {link.other: link for link in reach(self.ledger, Scope.of(self.record))}
-        return [known[scope] if scope in known else self.sighting.link(scope) for scope in all_scopes(self.ledger)]
+        sure = {link.other for link in self._inherited if link.ids == link.subjects == Match.YES}
+        return self._inherited + [self.sighting.link(scope) for scope in all_scopes(self.ledger) if scope not in sure]
+
+    def _is_recognised(self, link: Link) -> bool:
+        return link not in self._inherited
 
     def save(self) -> Scope:
         """Enter the scope of the grown dataset. The caller holds the lock."""

@@ -156,7 +156,8 @@ class Planner:
         own = [file for file in present if not file.is_copy or file.path == self.target]
         for selection, run, generation in self.survey.index.ledger.pending_reselections():
             for file in (file for file in own if file.run == run and file.generation < generation):
-                if self._takes_model(file, generation) or self._source(file, generation):
+                has_model = self._takes_model(file, generation) or self._source(file, generation)
+                if has_model and not self._lacks_code(file):
                     outdated[file] = generation
                 else:
                     unfinished.add(selection)

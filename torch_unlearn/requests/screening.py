@@ -153,11 +153,15 @@ class Screening:
             if not len(marks.marks):
                 continue
             self._match_names(matches, link, marks)
-            if self.scope is None and link.overlaps:
+            if self._is_recognised(link) and link.overlaps:
                 self._check_subjects(link, marks)
-            if self.scope is None and link.overlaps and link.ids is Match.NO:
-                self._match_other_ids(matches, link, marks)
+                if link.ids is Match.NO:
+                    self._match_other_ids(matches, link, marks)
         return matches
+
+    def _is_recognised(self, link: Link) -> bool:
+        """Whether a link was made now, from the dataset's content."""
+        return self.scope is None
 
     def _match_names(self, matches: Matches, link: Link, marks: ErasedSet) -> None:
         table = self.sighting.table(link.other.name)

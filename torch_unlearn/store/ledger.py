@@ -111,7 +111,8 @@ class Ledger(Database):
     def pending_reselections(self) -> list[tuple[str, str, int]]:
         """The selection, the run and the generation of each reselection that is not done."""
         rows = self.query(
-            "SELECT selection FROM requests INDEXED BY unfinished WHERE done IS NULL AND action = 'reselect'"
+            "SELECT selection FROM requests INDEXED BY unfinished "
+            "WHERE done IS NULL AND action IN ('reselect', 'extend')"
         )
         return [(text, text.partition(":")[0], int(text.partition(":")[2] or 0)) for (text,) in rows]
 

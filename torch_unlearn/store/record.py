@@ -131,7 +131,7 @@ class RunRecord:
 
     Attributes:
         run: Shared by the files of one fit, its retrainings, its resumptions and its reselections.
-        generation: One more with each reselection or resumption.
+        generation: One more with each reselection, extension or resumption.
         selected_in: The generation in which the core was selected.
         selected: The size of the core at that time.
         dataset: The dataset's name.
