@@ -109,7 +109,7 @@ class Ledger(Database):
         return entries
 
     def pending_reselections(self) -> list[tuple[str, str, int]]:
-        """The selection, the run and the generation of each reselection that is not done."""
+        """The selection, the run and the generation of each reselection or extension that is not done."""
         rows = self.query(
             "SELECT selection FROM requests INDEXED BY unfinished "
             "WHERE done IS NULL AND action IN ('reselect', 'extend')"
