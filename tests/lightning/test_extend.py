@@ -5,6 +5,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from hypothesis import given, settings
@@ -239,6 +240,42 @@ def test_a_new_class_arrives_in_another_folder(make_model):
     data.extend(ImageFolder("second"))
     assert data.class_counts[2] == 4 and data.run.current.manifest.classes == ["dog", "eel", "cat"]
     assert data.unlearn(ids=data.queried_ids[0]).done and model(torch.rand(1, 3, 12, 12)).shape == (1, 3)
+
+
+@pytest.mark.parametrize("task", ["multiclass", "multilabel"])
+def test_a_table_is_extended_and_served(task):
+    features, labels = h.blobs(2 * WEEK)
+    table = pd.DataFrame(features.numpy() * 100, columns=list("abcdefgh"), index=IDS[: 2 * WEEK])
+    table = table.assign(label=labels.numpy(), owner=OWNERS[: 2 * WEEK])
+    keys = {"label_key": "label"}
+    if task == "multilabel":
+        table, keys = (
+            table.assign(label=labels.numpy() % 2, other=labels.numpy() // 2),
+            {"label_key": ["label", "other"]},
+        )
+    trainer, model, data = h.saved(LinearProbe(task=task), dataset=table[:WEEK], budget=0.5, subjects="owner", **keys)
+    with pytest.raises(UnlearningError, match="same columns"):
+        data.extend(table[WEEK:].drop(columns="a"), subjects="owner")
+    data.extend(table[WEEK:], subjects="owner")
+    assert len(data.queried_ids) == WEEK and data.unlearn(subjects=OWNERS[WEEK]).done and verify_checkpoint(CKPT)
+    served = torch.export.load(export_checkpoint(CKPT, "model.pt2", lambda: (trainer, model, data))).module()
+    torch.testing.assert_close(served(features * 100), model(table), atol=1e-4, rtol=0)
+    data.reselect()
+
+
+def test_an_erased_example_of_a_joined_dataset_is_known_before_its_transform():
+    class Transformed(h.Watched):
+        def __getitem__(self, index):
+            return self.transform(self.rows[index][0]), self.rows[index][1]
+
+    def dataset(places):
+        (rows := Transformed(Subset(ROWS, places))).transform = torch.tanh
+        return rows
+
+    _, _, data = h.fit(dataset=dataset(week(0)), budget=0.2, ids=week(0))
+    data.extend(dataset(week(1)), ids=week(1))
+    data.unlearn(ids=(unused := h.outside(data)))
+    assert h.fit(dataset=dataset([*unused, 100]), budget=1.0, ids=["again", "new"])[2].queried_ids == ["new"]
 
 
 def test_the_command_keeps_a_budget_of_people(capsys):

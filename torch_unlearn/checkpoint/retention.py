@@ -37,7 +37,7 @@ def core_examples(
     if build is not None:
         from torch_unlearn.checkpoint.restoring import call_build
 
-        missing, changed = call_build(build).data.source.lost_examples(record.manifest)
+        missing, changed, _ = call_build(build).data.source.lost_examples(record.manifest)
         for state, ids in (("intact", record.manifest.ids), ("missing", missing), ("changed", changed)):
             states |= {("train", key(id_)): state for id_ in ids}
     listed = []

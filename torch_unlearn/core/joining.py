@@ -37,7 +37,7 @@ def other_content(ids: list[Id]) -> UnlearningError:
 
 
 def nothing_new() -> UnlearningError:
-    return UnlearningError("Each of these examples is in the core already, or was erased. Pass new ones.")
+    return UnlearningError("Each of these examples is in the core already, was erased or has no label. Pass new ones.")
 
 
 def without_stored(core: Pool, new: Pool) -> Pool:
@@ -49,7 +49,9 @@ def without_stored(core: Pool, new: Pool) -> Pool:
     if not shared:
         return new
     ours, theirs = new.part(np.array(list(shared))), core.part(np.array(list(shared.values())))
-    differs = ((ours.rows != theirs.rows).any(1).cpu() | (ours.labels != theirs.labels).cpu()).numpy()
+    differs = (
+        (ours.rows != theirs.rows).any(1).cpu() | (ours.labels != theirs.labels).reshape(len(ours), -1).any(1).cpu()
+    ).numpy()
     if ours.subjects is not None and theirs.subjects is not None:
         differs |= np.array([a != b for a, b in zip(keys(ours.subjects), keys(theirs.subjects), strict=True)])
     if differs.any():
@@ -78,6 +80,14 @@ def join(core: Pool, new: Pool) -> tuple[Pool, Index]:
 
 def _check_widths(core: Pool, new: Pool) -> None:
     stored, given = (pool.rows.shape[1] - fixed.EXTRA for pool in (core, new))
+    if len(core) and (fixed.are_whole(core.rows), core.labels.shape[1:]) != (
+        fixed.are_whole(new.rows),
+        new.labels.shape[1:],
+    ):
+        raise UnlearningError(
+            "The new examples come in another form than the core's. Nothing was changed: pass a DataFrame if and only "
+            "if the first ones were one, and as many labels an example as they had."
+        )
     if stored != given:
         raise UnlearningError(
             f"The new examples have {given:,} features and the core's have {stored:,}. Nothing was changed: prepare "

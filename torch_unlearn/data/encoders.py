@@ -1,52 +1,74 @@
 """Encoders, and how inputs are handed to them."""
 
+import inspect
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-import torchvision
 from lightning_utilities.core.apply_func import apply_to_collection
-from PIL.Image import Image
 from torch import Tensor, nn
 from torch.nn import functional
-from torchvision.transforms import InterpolationMode
-from torchvision.transforms.v2 import functional as vision
+from torch.utils.data import default_collate
 
 from torch_unlearn.core.fixed import full_precision
 from torch_unlearn.core.ids import mix
 from torch_unlearn.core.tracing import is_tracing
-from torch_unlearn.data.images import upright_rgb
-from torch_unlearn.errors import UnlearningError, require
+from torch_unlearn.data.preparation import ImageEncoder, Preparation, as_rgb
+from torch_unlearn.data.pretrained import PretrainedEncoder
+from torch_unlearn.data.sequences import Alone, may_be_tokens, text_features, token_features
+from torch_unlearn.data.text import TextEncoder
+from torch_unlearn.errors import UnlearningError
+from torch_unlearn.store.tensors import state_digest
 
 Encoder = Callable[[Any], Any]
 
 
-def image_tensor(image: Image | np.ndarray) -> Tensor:
-    """Channels first, in [0, 1], as torchvision's ToTensor gives."""
-    if isinstance(image, Image):
-        image = np.asarray(image if image.mode == "L" else upright_rgb(image))
-    return torch.tensor(np.atleast_3d(image).transpose(2, 0, 1).copy()) / 255
-
-
 def prepare(encoder: Encoder, inputs: Any) -> Any:
     """One example's input, ready to be batched. An encoder's own `prepare` method has the last word."""
-    if isinstance(inputs, Image) or (
-        isinstance(inputs, np.ndarray) and inputs.dtype == np.uint8 and inputs.ndim in (2, 3)
-    ):
-        inputs = image_tensor(inputs)
-    elif isinstance(inputs, list) and inputs and isinstance(inputs[0], int | float | list):
-        inputs = torch.tensor(inputs)
-    elif isinstance(inputs, np.ndarray | np.number | int | float):
-        inputs = torch.tensor(np.array(inputs))
-    return encoder.prepare(inputs) if hasattr(encoder, "prepare") else inputs
+    return Preparation.of(encoder)(inputs)
+
+
+def modules_of(encoder: Any, depth: int = 3) -> list[nn.Module]:
+    """The module that an encoder is or, for a function or another callable, the modules that it refers to."""
+    if isinstance(encoder, nn.Module):
+        return [encoder]
+    if inspect.ismethod(encoder):
+        parts = [encoder.__self__]
+    elif isinstance(encoder, partial):
+        parts = [encoder.func, *encoder.args, *encoder.keywords.values()]
+    elif inspect.isfunction(encoder):
+        names = inspect.getclosurevars(encoder)
+        parts = [*names.nonlocals.values(), *names.globals.values(), *(encoder.__defaults__ or ())]
+    elif inspect.ismodule(encoder) or inspect.isclass(encoder):
+        parts = []
+    else:
+        parts = [part for part in getattr(encoder, "__dict__", {}).values() if isinstance(part, nn.Module)]
+    return list(dict.fromkeys(module for part in parts if depth for module in modules_of(part, depth - 1)))
+
+
+def describe_encoder(encoder: Encoder) -> str:
+    """What a checkpoint notes of its encoder. It holds a module's weights, and only a digest of a function's."""
+    if isinstance(encoder, PretrainedEncoder):
+        return f"PretrainedEncoder({encoder.name!r})"
+    if isinstance(encoder, TextEncoder):
+        return f"TextEncoder({type(encoder.model).__name__})"
+    if isinstance(encoder, nn.Sequential):
+        return f"Sequential({', '.join(map(describe_encoder, encoder))})"
+    if isinstance(encoder, nn.Module):
+        return type(encoder).__name__
+    function = encoder.func if isinstance(encoder, partial) else encoder
+    name = f"the function {getattr(function, '__name__', type(function).__name__)}"
+    weights = nn.ModuleList(modules_of(encoder)).state_dict()
+    return f"{name} on weights with the digest {state_digest(weights)[:12]}" if weights else name
 
 
 @contextmanager
 def eval_mode(encoder: Encoder) -> Iterator[None]:
-    training = [module for module in encoder.modules() if module.training] if isinstance(encoder, nn.Module) else []
+    training = [module for root in modules_of(encoder) for module in root.modules() if module.training]
     for module in training:
         module.training = False
     try:
@@ -58,10 +80,15 @@ def eval_mode(encoder: Encoder) -> Iterator[None]:
 
 def encode(encoder: Encoder, batch: Any, device: torch.device) -> Tensor:
     """(n, d) features of a batch. In train mode BatchNorm would absorb the batch even without gradients."""
-    weight = next(encoder.parameters(), None) if isinstance(encoder, nn.Module) else None
+    if isinstance(batch, list) and batch and isinstance(batch[0], Alone) and not isinstance(encoder, TextEncoder):
+        return _one_by_one(encoder, batch, device)
+    weight = next((weight for module in modules_of(encoder) for weight in module.parameters()), None)
 
     def place(tensor: Tensor) -> Tensor:
-        return tensor.to(device, weight.dtype if weight is not None and tensor.is_floating_point() else None)
+        if weight is None or isinstance(encoder, nn.Module):
+            return tensor.to(device, weight.dtype if weight is not None and tensor.is_floating_point() else None)
+        # The Trainer does not move the module behind a function, so the input goes to it.
+        return tensor.to(weight.device)
 
     with eval_mode(encoder), full_precision(device):
         features = encoder(apply_to_collection(batch, Tensor, place))
@@ -73,29 +100,71 @@ def encode(encoder: Encoder, batch: Any, device: torch.device) -> Tensor:
     return features.flatten(1) if features.ndim > 1 else features[:, None]
 
 
-def _rgb(images: Tensor) -> Tensor:
-    """(n, 3, h, w) from grey, colour or transparent images with their channels first or last."""
-    images = images[:, None] if images.ndim == 3 else images
-    if images.ndim == 4 and images.shape[1] > 4 >= images.shape[3]:
-        images = images.permute(0, 3, 1, 2)
-    if images.ndim != 4 or images.shape[1] > 4:
+def _one_by_one(encoder: Encoder, batch: list[Alone], device: torch.device) -> Tensor:
+    # An empty seat holds the very object of another seat, which is encoded once.
+    distinct = {id(inputs): inputs for inputs in batch}
+    rows = {key: encode(encoder, default_collate([inputs.values]), device) for key, inputs in distinct.items()}
+    if len(shapes := {tuple(row.shape) for row in rows.values()}) > 1:
         raise UnlearningError(
-            f"An input has shape {tuple(images.shape[1:])}, which is no image of up to four channels. "
-            "Flatten it to a vector, or pass an encoder for it."
+            f"The encoder turned single sequences into the shapes {sorted(shapes)[:3]}. It must give each one row of "
+            "the same width, for instance the mean over the sequence."
         )
-    return images[:, :3] if images.shape[1] >= 3 else images[:, :1].expand(-1, 3, -1, -1)
+    return torch.cat([rows[id(inputs)] for inputs in batch])
 
 
-class BuiltinEncoder(nn.Module):
-    """Leaves vectors as they are, and gives images 1,024 features from random convolutions.
+def count_features(backbone: nn.Module, channels: int) -> int:
+    """The width of a backbone's output. Some take one size of image only, as a ViT does, or none that is small."""
+    declared = [getattr(module, name, None) for module in backbone.modules() for name in ("img_size", "image_size")]
+    sizes = [size for size in declared if isinstance(size, int | tuple)][:1]
+    device, failure = next(backbone.parameters(), torch.zeros(())).device, None
+    for size in (32, *sizes, 224):
+        blank = torch.zeros(1, channels, *((size, size) if isinstance(size, int) else size))
+        try:
+            return encode(backbone, blank, device).shape[1]
+        except (AssertionError, RuntimeError, ValueError) as error:
+            failure = error
+    raise UnlearningError(
+        f"The backbone fails on a blank image of {channels} channels: {failure}\nSet `channels`, or give the backbone "
+        "an attribute `image_size`."
+    ) from failure
+
+
+class _Blank(Preparation):
+    def __call__(self, inputs: Any) -> float:
+        return 0.0
+
+    finished = __call__
+
+
+class NoEncoder(ImageEncoder):
+    """Gives every example the same single feature, for a sampler that looks at none."""
+
+    @property
+    def preparation(self) -> Preparation:
+        return _Blank(side=1)
+
+    @property
+    def cpu_seats(self) -> int:
+        return 64
+
+    def forward(self, inputs: Any) -> Tensor:
+        return torch.ones(len(inputs), 1)
+
+
+class BuiltinEncoder(ImageEncoder):
+    """Leaves vectors as they are, and gives 1,024 features to images, by random convolutions, and to text, by hashing.
 
     The filters come from a hash, so they need no download, have seen no data, and are the same everywhere.
+
+    Args:
+        has_tokens: Whether vectors of integers are token numbers, which are hashed as words are.
     """
 
     SIZE, FILTERS, KERNEL = 32, 256, 5
 
-    def __init__(self) -> None:
+    def __init__(self, has_tokens: bool = False) -> None:
         super().__init__()
+        self.has_tokens = has_tokens
         shape = (self.FILTERS, 3, self.KERNEL, self.KERNEL)
         uniform = (mix(np.arange(math.prod(shape), dtype=np.uint64), 0) >> np.uint64(48)).astype(np.float64)
         filters = torch.from_numpy(uniform.reshape(shape))
@@ -107,16 +176,35 @@ class BuiltinEncoder(nn.Module):
         # A plain attribute: it is a constant, and must not follow casts of the model to half precision.
         self._filters = (functional.normalize(filters.flatten(1)).view(shape) * 2**12).round().float() / 2**12
 
-    def prepare(self, inputs: Any) -> Any:
-        if not isinstance(inputs, Tensor):
-            raise UnlearningError(f"An input is a {type(inputs).__name__}, not a vector or an image. Pass an encoder.")
-        return inputs if inputs.ndim < 2 else self._resize(inputs[None])[0]
+    @property
+    def preparation(self) -> Preparation:
+        # At twice the size, it makes next to no difference how a JPEG was reduced.
+        return Preparation(
+            partial(self.prepare, has_tokens=self.has_tokens), side=2 * self.SIZE, of_tokens=token_features
+        )
 
-    def _resize(self, images: Tensor) -> Tensor:
-        images = _rgb(images).float()
-        if images.shape[2:] == (self.SIZE, self.SIZE):
+    @property
+    def cpu_seats(self) -> int:
+        return 32
+
+    @classmethod
+    def prepare(cls, inputs: Any, has_tokens: bool = False) -> Any:
+        if isinstance(inputs, str):
+            return text_features(inputs)
+        if has_tokens and may_be_tokens(inputs):
+            return token_features(inputs)
+        if not isinstance(inputs, Tensor):
+            raise UnlearningError(
+                f"An input is a {type(inputs).__name__}, not a vector, a text or an image. Pass an encoder."
+            )
+        return inputs if inputs.ndim < 2 else cls._resize(inputs[None])[0]
+
+    @classmethod
+    def _resize(cls, images: Tensor) -> Tensor:
+        images = as_rgb(images).float()
+        if images.shape[2:] == (cls.SIZE, cls.SIZE):
             return images
-        return functional.interpolate(images, self.SIZE, mode="bilinear", antialias=max(images.shape[2:]) > self.SIZE)
+        return functional.interpolate(images, cls.SIZE, mode="bilinear", antialias=max(images.shape[2:]) > cls.SIZE)
 
     def forward(self, inputs: Tensor) -> Tensor:
         if inputs.ndim <= 2:
@@ -133,81 +221,3 @@ class BuiltinEncoder(nn.Module):
         maps = functional.conv2d(images.contiguous(memory_format=torch.channels_last), self._filters.to(images.device))
         contrast = torch.linalg.vector_norm(maps, dim=1, keepdim=True).square_().div_(self.FILTERS).add_(4e-4).sqrt_()
         return functional.adaptive_avg_pool2d(maps.div_(contrast).sub_(1).relu_(), 2).sqrt_().flatten(1)
-
-
-class PretrainedEncoder(nn.Module):
-    """A timm or torchvision network without its classifier, with the preprocessing that it was trained with.
-
-    Args:
-        name: "timm/resnet18.a1_in1k" or "torchvision/resnet18", for example.
-        size: The side of the square that images are scaled to, in place of the network's own.
-        pretrained: Whether to download the weights.
-    """
-
-    mean: Tensor
-    std: Tensor
-    crop: int
-    scale: int
-
-    def __init__(self, name: str, size: int | None = None, pretrained: bool = True) -> None:
-        super().__init__()
-        library, _, model = name.partition("/")
-        if library not in ("timm", "torchvision") or not model:
-            raise UnlearningError(f"The encoder name {name!r} must look like 'timm/NAME' or 'torchvision/NAME'.")
-        try:
-            self.network, own = (
-                _from_timm(model, size, pretrained) if library == "timm" else _from_torchvision(model, pretrained)
-            )
-        except UnlearningError:
-            raise
-        except (OSError, RuntimeError, ValueError, AttributeError) as error:
-            raise UnlearningError(f"Cannot load the encoder {name!r}: {error}") from error
-        self.crop, self.scale = (size, size) if size else (own["crop"], own["scale"])
-        self.interpolation = InterpolationMode(own["interpolation"])
-        for statistic in ("mean", "std"):
-            self.register_buffer(statistic, torch.tensor(own[statistic]).view(-1, 1, 1))
-        self.register_buffer("sides", torch.tensor([self.crop, self.scale]))
-
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        # The features that a head was fitted to depend on the image size, so it travels with the weights.
-        if prefix + "sides" in state_dict:
-            self.crop, self.scale = state_dict[prefix + "sides"].tolist()
-        super()._load_from_state_dict(state_dict, prefix, *rest)
-
-    def prepare(self, image: Tensor) -> Tensor:
-        return self._fit(image[None])[0]
-
-    def _fit(self, images: Tensor) -> Tensor:
-        images = _rgb(images)
-        images = images if images.is_floating_point() else images / 255
-        if images.shape[2:] == (self.crop, self.crop):
-            return images
-        scaled: Tensor = vision.center_crop(vision.resize(images, [self.scale], self.interpolation), [self.crop])
-        return scaled.clamp(0, 1)
-
-    def forward(self, images: Tensor) -> Tensor:
-        """Features of a batch of images in [0, 1], or of bytes."""
-        if images.ndim != 4:
-            raise UnlearningError(f"Expected a batch (n, channels, height, width), but got {tuple(images.shape)}.")
-        images = ((self._fit(images) - self.mean) / self.std).contiguous(memory_format=torch.channels_last)
-        features: Tensor = self.network(images)
-        return features
-
-
-def _from_timm(name: str, size: int | None, pretrained: bool) -> tuple[nn.Module, dict[str, Any]]:
-    timm = require("timm", "timm")
-    fixed_size = size and getattr(timm.models.get_pretrained_cfg(name), "fixed_input_size", False)
-    network = timm.create_model(
-        name, pretrained=pretrained, num_classes=0, **({"img_size": size} if fixed_size else {})
-    )
-    own = timm.data.resolve_model_data_config(network)
-    return network, own | {"crop": own["input_size"][-1], "scale": int(own["input_size"][-1] / own["crop_pct"])}
-
-
-def _from_torchvision(name: str, pretrained: bool) -> tuple[nn.Module, dict[str, Any]]:
-    weights = torchvision.models.get_model_weights(name).DEFAULT
-    network = torchvision.models.get_model(name, weights=weights if pretrained else None)
-    for path in [path for path, module in network.named_modules() if isinstance(module, nn.Linear)][-1:]:
-        network.set_submodule(path, nn.Identity())
-    own = weights.transforms()
-    return network, vars(own) | {"crop": own.crop_size[0], "scale": own.resize_size[0]}

@@ -12,6 +12,7 @@ from torch.utils.data import ConcatDataset, Subset
 from torch_unlearn.core import joining
 from torch_unlearn.core.group import Group
 from torch_unlearn.core.ids import key, keys
+from torch_unlearn.core.labels import UNLABELLED, count_classes
 from torch_unlearn.core.pool import Pool
 from torch_unlearn.core.samplers import describe, extend_core
 from torch_unlearn.data.seeding import isolated
@@ -21,6 +22,7 @@ from torch_unlearn.lightning.datasets import Datasets
 from torch_unlearn.lightning.probe import LinearProbe
 from torch_unlearn.lightning.sampling import sampling_of
 from torch_unlearn.lightning.selection import Selection, Selector, head_of, log, new_core
+from torch_unlearn.lightning.targets import takes_any_target
 from torch_unlearn.requests.datasets import Identities
 from torch_unlearn.requests.joining import JoiningScreening, has_positions, run_layout, surviving
 from torch_unlearn.requests.learner import NewCore
@@ -58,9 +60,16 @@ class Extender(Selector):
             rows, seen = self._embed_all(self.source, indices)
             labels, classes = group.on_rank_zero(lambda: self._number_and_check(indices, ids, seen, {}))
 
+            fresh = Pool(ids, labels.to(self.device), rows, self.device, subjects=subjects)
+            usable = np.arange(len(ids))
+            if labels.ndim == 1 and not takes_any_target(self.trainer, self.model):
+                usable = np.flatnonzero(labels.numpy() != UNLABELLED)
+            if not len(usable):
+                raise joining.nothing_new()
+
             stored_rows = rows[:0] if stored_rows is None else stored_rows
             stored = Pool(core.ids, torch.from_numpy(core.labels), stored_rows, self.device, subjects=core.subjects)
-            pool, places = joining.join(stored, Pool(ids, labels.to(self.device), rows, self.device, subjects=subjects))
+            pool, places = joining.join(stored, fresh if len(usable) == len(fresh) else fresh.part(usable))
             sampler = sampling_of(self.trainer).sampler
             choice = extend_core(sampler, pool, places[: len(stored)], core.sampler, head_of(self.model))
             if group.rank == 0:
@@ -71,15 +80,15 @@ class Extender(Selector):
                 core,
                 ids=pool.ids,
                 subjects=pool.subjects,
-                contents=np.concatenate([core.contents, seen.contents])[order],
-                fingerprints=np.concatenate([core.fingerprints, seen.fingerprints])[order],
+                contents=np.concatenate([core.contents, seen.contents[usable]])[order],
+                fingerprints=np.concatenate([core.fingerprints, seen.fingerprints[usable]])[order],
                 labels=pool.labels.cpu().numpy(),
                 classes=classes,
                 sampler=describe(choice.sampler),
             )
             manifest = everyone.keeping(np.isin(np.arange(len(pool)), choice.positions.cpu().numpy()))
             self._check_readable(manifest)
-            num_classes = max(len(classes or ()), int(labels.max()) + 1)
+            num_classes = len(count_classes(labels.numpy(), len(classes or ())))
             return Selection(manifest, pool.take(choice.positions), classes, num_classes)
 
     def _screening(self) -> Screening:
@@ -90,7 +99,7 @@ class Extender(Selector):
         """The indices of the examples that are neither erased nor in the core, in the order of their ids."""
         dataset, core, indices = self.source.dataset_ids, self.core, self._candidates()
         shared = core.keeping(np.array([k in dataset.indices for k in keys(core.ids)], dtype=bool))
-        _, changed = self.source.lost_examples(shared)
+        _, changed, _ = self.source.lost_examples(shared)
         for id_, subject in zip(shared.ids, shared.subjects or (), strict=False):
             assert dataset.subjects is not None
             if key(subject) != key(dataset.subjects[dataset.indices[key(id_)]]) and id_ not in changed:
@@ -138,6 +147,11 @@ def _source_of(data: Datasets, new: TrainingSet, record: RunRecord, first_free: 
     if source.dataset_ids.positional and first_free is not None:
         source = data.read_training_set(dataset, range(first_free, first_free + len(dataset)), subjects)
     joining.check_alike(record.manifest.subjects, source.dataset_ids.subjects)
+    if (columns := source.rows.frame and source.rows.frame.columns) != record.manifest.columns:
+        raise UnlearningError(
+            f"The new inputs have the columns {columns}, and the core's {record.manifest.columns}. Nothing was "
+            "changed: pass a table with the same columns, in the same order."
+        )
     for name, held_out in data.held_out.items():
         if shared := [k for k in source.dataset_ids.indices if k in held_out.dataset_ids.indices]:
             raise UnlearningError(
@@ -152,7 +166,7 @@ def _first_free(data: Datasets, new: TrainingSet, record: RunRecord) -> int | No
     layout = run_layout(data.own_index, record)
     if layout is None or new[1] is not None:
         return None
-    source = data.read_training_set(new[0], None, range(len(new[0])))
+    source = data.read_training_set(*new)
     # The core's examples are the only ones that are known not to be erased.
     witnesses = [k for k in keys(record.manifest.ids) if isinstance(k, int) and k < len(new[0])]
     return None if has_positions(source, witnesses, layout) else len(layout)

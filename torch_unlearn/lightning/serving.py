@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from torch_unlearn.core.ids import key
-from torch_unlearn.data.encoders import BuiltinEncoder, PretrainedEncoder
-from torch_unlearn.data.rows import input_of
+from torch_unlearn.data.keys import input_of
+from torch_unlearn.data.preparation import ImageEncoder
 from torch_unlearn.data.seeding import isolated
 from torch_unlearn.errors import UnlearningError
 from torch_unlearn.lightning.datasets import Datasets
@@ -63,9 +63,9 @@ def _first_batch(model: LightningModule, data: Datasets, record: RunRecord) -> A
     known = source.dataset_ids.indices
     index = next((known[key(id_)] for id_ in record.manifest.ids if key(id_) in known), 0)
     if isinstance(model, LinearProbe):
-        (example,), _ = source.read([index])
+        example = source.rows.split(source.rows.read(index, index), index, index)[0]
         # These encoders scale a tensor themselves, so the export takes the dataset's own shape.
-        if isinstance(example, Tensor) and isinstance(model.encoder, BuiltinEncoder | PretrainedEncoder):
+        if isinstance(example, Tensor) and isinstance(model.encoder, ImageEncoder):
             return example[None]
         return data.batches(source, [index], record.manifest.classes, model.encoder).__getitems__([0])[0]
     batches = data.batches(source, [index], record.manifest.classes)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torch_unlearn.core.heads.oracle import Predictor
 from torch_unlearn.core.limits import check_limit, check_positive
+from torch_unlearn.core.ridge import as_flags
 
 _WELL_CONDITIONED = 2**16
 
@@ -52,10 +53,13 @@ class KernelRidge:
         # The transpose has LAPACK's layout, so it is factored where it stands.
         factor = matrix.T
         torch.linalg.cholesky(factor, out=factor)
-        targets = torch.nn.functional.one_hot(labels, num_classes).to(precision)
-        targets *= (num_classes * targets.mean(0)).rsqrt()
-        half = torch.linalg.solve_triangular(factor, targets, upper=False)
-        return _KernelFit(kernel, factor, torch.linalg.solve_triangular(matrix, half, upper=True))
+        targets = as_flags(labels, num_classes).to(precision)
+        if labels.ndim == 1:
+            targets *= (num_classes * targets.mean(0)).rsqrt()
+        # Far from every row the scores fall back to this. For several labels that must be each one's share.
+        offset = None if labels.ndim == 1 else targets.mean(0)
+        half = torch.linalg.solve_triangular(factor, targets if offset is None else targets - offset, upper=False)
+        return _KernelFit(kernel, factor, torch.linalg.solve_triangular(matrix, half, upper=True), offset)
 
 
 class _Kernel:
@@ -82,9 +86,11 @@ class _KernelFit:
     kernel: _Kernel
     factor: Tensor
     coefficients: Tensor
+    offset: Tensor | None
 
     def scores(self, features: Tensor) -> Tensor:
-        return (self.kernel(features) @ self.coefficients).double()
+        scores = (self.kernel(features) @ self.coefficients).double()
+        return scores if self.offset is None else scores + self.offset
 
     def widths(self, features: Tensor) -> Tensor:
         explained = torch.linalg.solve_triangular(self.factor, self.kernel(features).T, upper=False).square_().sum(0)

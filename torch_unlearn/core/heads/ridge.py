@@ -76,7 +76,7 @@ class FittedRidge:
     def _solve(self) -> Weights:
         assert self.core is not None
         with fixed.full_precision(self.core.rows.device):
-            return ridge.head_weights(self.statistics(), self.penalty())
+            return ridge.head_weights(self.statistics(), self.penalty(), self.core.labels.ndim == 2)
 
     def scores(self, features: Any) -> Tensor:
         """[x / ‖x‖, log₂ ‖x‖] @ weightᵀ + bias."""

@@ -9,17 +9,15 @@ from collections import Counter
 import numpy as np
 import torch
 
-from torch_unlearn.core.confidence import FEWEST_CALLS, FOR_RIDGE, CloseCalls
-from torch_unlearn.core.heads import Ridge
+from torch_unlearn.core.confidence import FEWEST_CALLS, FOR_RIDGE, MOSTLY_RIGHT
 from torch_unlearn.core.pool import Pool
 from torch_unlearn.core.samplers.example_stages import ExampleStages
 from torch_unlearn.core.samplers.general_bbq import GROWTH, GeneralBBQ
-from torch_unlearn.core.samplers.rankers import make_ranker
 from torch_unlearn.core.samplers.subject_stages import Index, next_subjects
 
 STAGES = 4
-# The first stage of an extension that sizes itself, and the numbers of close calls by which it may end.
-START, WINDOWS = 25, (50, 100, 200, FEWEST_CALLS)
+# The first stage of an extension that sizes itself, and the smaller numbers of close calls by which it may end.
+START, WINDOWS = 25, (50, 100, 200)
 
 
 def extend_by_example(sampler: GeneralBBQ, pool: Pool, kept: Index, budget: int) -> Index:
@@ -27,12 +25,12 @@ def extend_by_example(sampler: GeneralBBQ, pool: Pool, kept: Index, budget: int)
     shuffled = pool.shuffled(sampler.seed).cpu().numpy()
     first = _of_new_classes(pool, kept, shuffled, budget, np.zeros(len(pool), np.int64), 1)
     start = torch.from_numpy(np.concatenate([kept, first])).to(pool.device)
-    stages = ExampleStages(make_ranker(pool, sampler.oracle or Ridge()), [start], shuffled)
+    stages = ExampleStages(sampler.ranker(pool, start), [start], shuffled)
     if sampler.confidence is None:
         for size in _equal_parts(budget - len(start)):
             stages.query(size)
     while (count := len(stages.core)) < min(budget, len(pool)):
-        if sampler.sizes_itself and _is_confident(stages.calls, sampler.confidence or FOR_RIDGE):
+        if sampler.sizes_itself and count > len(start) and _is_enough(stages, sampler.confidence or FOR_RIDGE):
             break
         stages.query(min(max(round(GROWTH * (count - len(start))), START), budget - count))
     return stages.core[len(kept) :].cpu().numpy()
@@ -50,7 +48,7 @@ def extend_by_subject(sampler: GeneralBBQ, pool: Pool, kept: Index, budget: int)
     seats = min(subjects - len(np.unique(owners[start])), room)
     # New subjects arrive with half of the room. The other half goes to whoever owns the hardest examples.
     each = max(room // (2 * max(seats, 1)), 1)
-    ranker = make_ranker(pool, sampler.oracle or Ridge())
+    ranker = sampler.ranker(pool, stages[0])
     for count in _equal_parts(seats):
         if stored.all():
             break
@@ -69,6 +67,9 @@ def _of_new_classes(pool: Pool, kept: Index, order: Index, budget: int, owners: 
     An example that is passed over changes nothing, so leaving it out of the pool changes nothing either.
     """
     labels = pool.labels.cpu().numpy()
+    if labels.ndim == 2:
+        # With several labels an example, the ranker favours the rare ones itself.
+        return order[:0]
     known, stored = np.unique(labels[kept]), set(owners[kept].tolist())
     waiting = order[~np.isin(labels[order], known)].tolist()
     taken: dict[int, int] = {}
@@ -89,11 +90,13 @@ def _equal_parts(count: int) -> list[int]:
     return [size for stage in range(STAGES) if (size := (count + stage) // STAGES) > 0]
 
 
-def _is_confident(calls: CloseCalls, confidence: float) -> bool:
+def _is_enough(stages: ExampleStages, confidence: float) -> bool:
     """A first selection waits for more close calls than a small batch has. Fewer do, if they are better still."""
+    close, every = stages.tally.of_close_calls, stages.tally.of_all
     spread = 2 * math.sqrt(confidence * (1 - confidence))
-    return any(
-        int(calls.won[-window:].sum()) / window >= confidence + spread * (window**-0.5 - FEWEST_CALLS**-0.5)
+    return stages.is_enough(confidence) or any(
+        int(close[-window:].sum()) / window >= confidence + spread * (window**-0.5 - FEWEST_CALLS**-0.5)
+        and int(every[-window:].sum()) >= MOSTLY_RIGHT * window
         for window in WINDOWS
-        if window <= len(calls.won)
+        if window <= len(close)
     )

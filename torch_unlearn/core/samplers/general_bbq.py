@@ -12,11 +12,13 @@ from torch import Tensor
 from torch_unlearn.core.confidence import FOR_RIDGE
 from torch_unlearn.core.describe import OMIT_NONE
 from torch_unlearn.core.heads import Oracle, Ridge
+from torch_unlearn.core.heads.standardized import standardized_pool
 from torch_unlearn.core.limits import MAX_CORE
 from torch_unlearn.core.pool import Pool, turns
 from torch_unlearn.core.samplers.base import BySubject
 from torch_unlearn.core.samplers.example_stages import ExampleStages
-from torch_unlearn.core.samplers.rankers import make_ranker
+from torch_unlearn.core.samplers.rankers import Ranker, make_ranker
+from torch_unlearn.core.samplers.rare_labels import RareLabelRanker
 from torch_unlearn.core.samplers.subject_stages import Index, next_subjects, within_limits
 from torch_unlearn.errors import UnlearningError
 
@@ -39,6 +41,8 @@ class GeneralBBQ(BySubject):
     With `subjects`, stages first query whole subjects, by the examples of theirs with the smallest margins. The
     rest of the budget then goes to further examples of those subjects.
 
+    Where examples have several labels, no oracle is asked: the stages draw examples with rare labels more often.
+
     Args:
         budget: The most examples in the core: a float is a share of the dataset, rounded up, and an int is a count.
             By default the core sizes itself or, with `subjects`, holds half of what that many average subjects own.
@@ -46,7 +50,7 @@ class GeneralBBQ(BySubject):
         oracle: A regression method in place of ridge, such as `KernelRidge()`.
         subjects: The most subjects in the core: a share, rounded down but at least one, or a count.
         confidence: The share of its closest calls that the oracle must get right before a core stops growing,
-            between 0.5 and 1. By default it follows from the model: 0.65 for ridge, and 0.85 for a network. A fit
+            between 0.5 and 1. By default it follows from the model: 0.65 for ridge, and 0.9 for a network. A fit
             freezes the size that it reached as `budget`. With both, the same stages run until that budget is spent.
 
     Raises:
@@ -93,14 +97,14 @@ class GeneralBBQ(BySubject):
         is_open_ended = self.sizes_itself or self.confidence is not None
         start = START if is_open_ended else int(most * FIRST_STAGE_SHARE)
         first = torch.from_numpy(_first_stage(pool, shuffled, start)[:most]).to(pool.device)
-        stages = ExampleStages(make_ranker(pool, self.oracle or Ridge()), [first], shuffled)
+        stages = ExampleStages(self.ranker(pool, first), [first], shuffled)
         if not is_open_ended:
             for size in _stage_sizes(len(first), most, STAGES):
                 stages.query(size)
             return stages
         # Neither a stage's size nor the end depends on the size of the pool, which unused examples would change.
         while (count := len(stages.core)) < min(most, len(pool)):
-            if self.sizes_itself and stages.calls.share >= (self.confidence or FOR_RIDGE):
+            if self.sizes_itself and stages.is_enough(self.confidence or FOR_RIDGE):
                 break
             stages.query(min(round(GROWTH * max(count, START)), most - count))
         return stages
@@ -113,7 +117,7 @@ class GeneralBBQ(BySubject):
         start = len(np.unique(owners[first]))
         # Subjects arrive with about half of the budget. The other half goes to whoever owns the hardest examples.
         each = max((budget - len(first)) // (2 * max(subjects - start, 1)), 1)
-        ranker = make_ranker(pool, self.oracle or Ridge())
+        ranker = self.ranker(pool, stages[0])
         for count in _stage_sizes(start, subjects, SUBJECT_STAGES):
             if stored.all():
                 break
@@ -125,9 +129,17 @@ class GeneralBBQ(BySubject):
             filling.query(size)
         return filling.core
 
+    def ranker(self, pool: Pool, first: Tensor) -> Ranker:
+        """What ranks the examples. A table's columns are scaled by the `first` queried ones."""
+        if pool.labels.ndim == 2:
+            return RareLabelRanker(pool, self.seed)
+        return make_ranker(standardized_pool(pool, first), self.oracle or Ridge())
+
 
 def _first_stage(pool: Pool, order: Index, size: int) -> Index:
     """About `size` positions: the first two or more of each class in `order`, with the classes taking turns."""
+    if pool.labels.ndim == 2:
+        return order[: max(size, 2)]
     turn = turns(pool.labels.cpu().numpy()[order])
     each = max(2, size // int(np.count_nonzero(turn == 0)))
     early = np.flatnonzero(turn < each)
