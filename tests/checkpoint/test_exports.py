@@ -136,8 +136,7 @@ def test_without_the_code_a_request_stays_pending_and_says_how(capsys):
     with pytest.warns(UserWarning, match="only the model's code"):
         h.fit(LinearProbe(None, 3), budget=12)[2].unlearn([])
     assert Path("run/model.pt2").read_bytes() == old
-    assert unlearn_checkpoint(CKPT, build=build).done and main(["status", "run"]) == 0
-    data.unlearn([])
+    assert data.unlearn([]).done and main(["status", "run"]) == 0
     assert agrees("run/model.pt2", model)
 
     Path("run/restored.bin").write_bytes(old)

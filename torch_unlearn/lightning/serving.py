@@ -62,12 +62,13 @@ def _first_batch(model: LightningModule, data: Datasets, record: RunRecord) -> A
     source = next(iter(data.held_out.values()), data.source)
     known = source.dataset_ids.indices
     index = next((known[key(id_)] for id_ in record.manifest.ids if key(id_) in known), 0)
+    classes, width = record.manifest.classes, record.num_classes if record.manifest.labels.ndim == 2 else None
     if isinstance(model, LinearProbe):
         example = source.rows.split(source.rows.read(index, index), index, index)[0]
         # These encoders scale a tensor themselves, so the export takes the dataset's own shape.
         if isinstance(example, Tensor) and isinstance(model.encoder, ImageEncoder):
             return example[None]
-        return data.batches(source, [index], record.manifest.classes, model.encoder).__getitems__([0])[0]
-    batches = data.batches(source, [index], record.manifest.classes)
+        return data.batches(source, [index], classes, model.preparation, width).__getitems__([0])[0]
+    batches = data.batches(source, [index], classes, None, width)
     batches.transform = data.train_transform if source is data.source else None
     return input_of(batches.__getitems__([0]), data.row_keys[0])
