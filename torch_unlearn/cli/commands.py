@@ -27,9 +27,17 @@ _STATES = {
 }
 
 
+def _ranks(arguments: Namespace) -> int:
+    """How many ranks a command works with: those of a network's run, or one."""
+    if arguments.command in ("plan", "audit"):
+        return 1
+    record = Opened.at(arguments.checkpoint, arguments.ledger).record
+    return 1 if record.probe else int(record.conditions["world_size"])
+
+
 def _build(arguments: Namespace) -> Build | None:
     if arguments.config:
-        return partial(building.from_config, arguments.config, arguments.overrides)
+        return partial(building.from_config, arguments.config, arguments.overrides, _ranks(arguments))
     return building.from_function(arguments.build) if arguments.build else None
 
 

@@ -60,7 +60,7 @@ class Extender(Selector):
             rows, seen = self._embed_all(self.source, indices)
             labels, classes = group.on_rank_zero(lambda: self._number_and_check(indices, ids, seen, {}))
 
-            fresh = Pool(ids, labels.to(self.device), rows, self.device, subjects=subjects)
+            fresh = Pool(ids, labels.to(self.exact), rows, self.exact, subjects=subjects)
             usable = np.arange(len(ids))
             if labels.ndim == 1 and not takes_any_target(self.trainer, self.model):
                 usable = np.flatnonzero(labels.numpy() != UNLABELLED)
@@ -68,7 +68,7 @@ class Extender(Selector):
                 raise joining.nothing_new()
 
             stored_rows = rows[:0] if stored_rows is None else stored_rows
-            stored = Pool(core.ids, torch.from_numpy(core.labels), stored_rows, self.device, subjects=core.subjects)
+            stored = Pool(core.ids, torch.from_numpy(core.labels), stored_rows, self.exact, subjects=core.subjects)
             pool, places = joining.join(stored, fresh if len(usable) == len(fresh) else fresh.part(usable))
             sampler = sampling_of(self.trainer).sampler
             choice = extend_core(sampler, pool, places[: len(stored)], core.sampler, head_of(self.model))

@@ -40,8 +40,8 @@ class NetworkFit:
 
         validation = NO_EXAMPLES
         if self._is_steered:
-            indices = usable(source := data.held_out["val"])
-            validation = learner.group.on_rank_zero(lambda: steering.examples(source, indices))
+            indices = {source: usable(source) for source in data.sets_of("val")}
+            validation = learner.group.on_rank_zero(lambda: steering.examples(indices))
         if self.is_resumed:
             validation = steering.joined(learner.record.validation, validation)
         learner.record = dataclasses.replace(

@@ -1,6 +1,7 @@
 """Validation that steers a fit. Its examples count as used, so a request must be able to reach them."""
 
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from torch_unlearn.data.source import Source
 from torch_unlearn.errors import UnlearningError, some
 from torch_unlearn.lightning import _compat
 from torch_unlearn.lightning.datasets import Datasets
+from torch_unlearn.lightning.loaders import loaders_in
 from torch_unlearn.lightning.probe import LinearProbe
 from torch_unlearn.store.record import Examples
 
@@ -47,9 +49,8 @@ def of_clock(trainer: Trainer, model: LightningModule, data: Datasets) -> list[s
 
 def of_subjects(trainer: Trainer, model: LightningModule, data: Datasets) -> list[str]:
     """The problem of steering examples that a request by person could not find."""
-    validation = data.held_out.get("val")
-    is_ownerless = validation is not None and validation.dataset_ids.subjects is None
-    if not (is_ownerless and data.source.dataset_ids.subjects is not None and steers(trainer, model, data)):
+    is_owned = [source.dataset_ids.subjects is not None for source in (data.source, *data.sets_of("val"))]
+    if all(is_owned[1:]) or not any(is_owned) or not steers(trainer, model, data):
         return []
     return [
         "Validation steers this fit, and has no subjects, so an erased person's examples would go on steering it. "
@@ -59,8 +60,7 @@ def of_subjects(trainer: Trainer, model: LightningModule, data: Datasets) -> lis
 
 def of_loader(loader: Any) -> list[str]:
     """The problem of steering batches that are not the library's."""
-    loaders = loader if isinstance(loader, list | tuple) else [loader]
-    if all(isinstance(getattr(part, "dataset", None), Batches) for part in loaders):
+    if (loaders := loaders_in(loader)) and all(isinstance(part.dataset, Batches) for part in loaders):
         return []
     return [
         "Validation steers this fit, and its batches do not come from the DataModule's own loader, so erased examples "
@@ -70,7 +70,8 @@ def of_loader(loader: Any) -> list[str]:
 
 def of_metrics(trainer: Trainer) -> list[str]:
     """The problem of a validation that was taken not to steer, and has logged a monitored metric."""
-    if not (misnamed := sorted(_monitors(trainer) & _compat.validation_metrics(trainer))):
+    monitors = {name.partition("/dataloader_idx_")[0] for name in _monitors(trainer)}
+    if not (misnamed := sorted(monitors & _compat.validation_metrics(trainer))):
         return []
     return [
         f"Validation logs {some(misnamed)}, which steers the fit under the name of a training metric, so its examples "
@@ -78,17 +79,21 @@ def of_metrics(trainer: Trainer) -> list[str]:
     ]
 
 
-def examples(source: Source, indices: Sequence[int]) -> Examples:
-    """The steering examples, as a record keeps them."""
-    if not indices:
+def examples(usable: dict[Source, Sequence[int]]) -> Examples:
+    """The steering examples, as a record keeps them, from the usable indices of each validation set."""
+    if not any(usable.values()):
         raise UnlearningError("Validation steers this fit, and all its examples are erased. Give it new ones.")
+    return reduce(joined, (_examples_of(source, indices) for source, indices in usable.items() if indices))
+
+
+def _examples_of(source: Source, indices: Sequence[int]) -> Examples:
     ids, subjects = source.dataset_ids.ids, source.dataset_ids.subjects
     owners = None if subjects is None else [subjects[index] for index in indices]
     return Examples([ids[index] for index in indices], owners, source.identify(indices).contents)
 
 
 def joined(before: Examples, now: Examples) -> Examples:
-    """The examples that steered either part of a resumed fit."""
+    """The examples of two validation sets, or those that steered either part of a resumed fit."""
     if not before.ids or not now.ids:
         return before if before.ids else now
     known = set(zip(now.ids, map(bytes, now.contents), strict=True))

@@ -35,7 +35,7 @@ from torch_unlearn.store.survey import Survey
 LISTENERS: list[Callable[[Path, str], None]] = []
 
 
-def _here(work: Callable[[], Any]) -> Any:
+def here(work: Callable[[], Any]) -> Any:
     return work()
 
 
@@ -63,7 +63,7 @@ class Driver:
     target: tuple[Path, Header] | None = None
     purge: bool = False
     must_refit: bool = False
-    on_rank_zero: Callable[[Callable[[], Any]], Any] = _here
+    on_rank_zero: Callable[[Callable[[], Any]], Any] = here
     restore: Callable[[dict[str, Any]], Any] | None = None
 
     @property
