@@ -64,15 +64,17 @@ def test_a_stopped_command_exits_with_the_signals_code(number, send_in_training)
     assert main(["forget", *run]) == 0 and h.same(h.weights(kit.PATH), kit.fresh(core[1:]))
 
 
-def test_a_refusal_leaves_the_live_objects_that_build_returned():
+def test_a_changed_core_example_leaves_the_request_pending_and_the_live_objects_as_they_were():
     built = _, model, data = kit.train(kit.builder(rows=(rows := h.vectors())))
-    core, before = data.queried_ids, (h.copy_state(model), h.contents())
+    core, before = data.queried_ids, h.copy_state(model)
     rows.tensors[0][core[1]] += 1
-    with pytest.raises(UnlearningError, match=f"changed: {core[1]}"):
+    with pytest.raises(PendingError, match=f"changed: {core[1]}"):
         unlearn_checkpoint(kit.PATH, core[0], lambda: built)
-    assert h.same(before[0], model) and before[1] == h.contents() and data.queried_ids == core
+    assert h.same(before, model) and h.same(before, h.weights(kit.PATH)) and data.queried_ids == core
+    with pytest.raises(UnlearningError, match="erased example"):
+        model(rows.tensors[0])
     rows.tensors[0].copy_(h.blobs()[0])
-    data.unlearn(core[0])
+    assert data.unlearn([]).done
     assert h.same(model, kit.fresh(core[1:]))
 
 
