@@ -95,6 +95,10 @@ class Extender(Selector):
         is_named = self.data.is_named and self.data.name == self.before.dataset
         return JoiningScreening(self.data.own_index, self.source, self.before, is_named)
 
+    def _numbered_as(self, seen: Identities) -> RunRecord:
+        """New data need not have every class, so one that it lacks has not been renamed."""
+        return self.before
+
     def _new_examples(self) -> list[int]:
         """The indices of the examples that are neither erased nor in the core, in the order of their ids."""
         dataset, core, indices = self.source.dataset_ids, self.core, self._candidates()
