@@ -71,7 +71,7 @@ def test_a_probe_on_a_table_forgets_from_its_checkpoint():
 
 def test_a_probe_knows_its_columns_after_a_reselection():
     _, model, data = kit.fit(LinearProbe(), WINE[:150], Uniform(1.0))
-    data.reselect(WINE[WINE.columns[::-1]])
+    data.reselect(WINE[WINE.columns[::-1]], drop_missing=True)
     assert (model(WINE).argmax(1).numpy() == WINE["target"]).mean() > 0.98
 
 
