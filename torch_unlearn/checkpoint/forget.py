@@ -1,6 +1,7 @@
 """Requests against a checkpoint file. torch and Lightning are imported only once a model must change."""
 
 import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 from torch_unlearn.checkpoint.opening import Build, Opened
@@ -32,7 +33,8 @@ def unlearn_checkpoint(
         path: Any checkpoint of the run.
         indices: Indices in the training set.
         build: Returns (trainer, model, data) as the run had them. It is needed to retrain a model other than a
-            `LinearProbe`. Whenever it is given, every name is checked against its dataset.
+            `LinearProbe`, and to update an ONNX or `torch.export` file. Whenever it is given,
+            every name is checked against its dataset.
         ids: Ids of examples.
         subjects: People, all of whose examples are to go.
         reference: Your ticket's number, or a mapping from names to their own. The ledger keeps it in clear.
@@ -76,6 +78,7 @@ def unlearn_checkpoint(
         splits = () if built is None else built.data.splits
         target = opened.path, opened.header
         driver = Driver(index, record, get_learner, splits, target, purge, on_rank_zero=opened.on_rank_zero)
+        driver.restore = None if built is None else built.restore
         return driver.erase(indices, ids, subjects, reference, dry_run)
 
 
@@ -86,13 +89,16 @@ def _whole_record(opened: Opened) -> RunRecord:
     return open_checkpoint(opened.path).record
 
 
-def reselect_checkpoint(path: PathLike, build: Build, *, ledger: PathLike | None = None) -> list[str]:
+def reselect_checkpoint(
+    path: PathLike, build: Build, *, ledger: PathLike | None = None, drop_missing: bool = False
+) -> list[str]:
     """Select a new core from all that was not erased, and train anew.
 
     Args:
         path: Any checkpoint of the run.
         build: Returns (trainer, model, data). Its sampler and its settings take the place of the run's.
         ledger: The ledger's path, if it has moved apart from the checkpoint.
+        drop_missing: Go on even if the dataset lacks examples of the core. `extend_checkpoint` adds new data alone.
 
     Returns:
         The files that were replaced or deleted.
@@ -104,6 +110,13 @@ def reselect_checkpoint(path: PathLike, build: Build, *, ledger: PathLike | None
     Example:
         >>> reselect_checkpoint("model.ckpt", build)
     """
+    with new_generation(path, build, ledger) as (driver, run):
+        return driver.reselect(lambda: run.select_again(run.data.training_set, driver.record, drop_missing))
+
+
+@contextlib.contextmanager
+def new_generation(path: PathLike, build: Build, ledger: PathLike | None) -> Iterator[tuple[Driver, Any]]:
+    """The driver and the restored `Run` of a checkpoint that is to get another core."""
     from torch_unlearn.checkpoint import restoring
 
     opened, built = Opened.at(path, ledger), restoring.call_build(build)
@@ -111,4 +124,5 @@ def reselect_checkpoint(path: PathLike, build: Build, *, ledger: PathLike | None
     with opened.locked_by_rank_zero() as index, restoring.restore_run(opened, built) as run:
         record, target, index = _whole_record(opened), (opened.path, opened.header), built.data.index or index
         driver = Driver(index, record, lambda: run.own_learner, target=target, on_rank_zero=opened.on_rank_zero)
-        return driver.reselect(lambda: run.select_again(built.data.training_set, record))
+        driver.restore = built.restore
+        yield driver, run

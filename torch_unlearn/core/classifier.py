@@ -12,11 +12,14 @@ from torch_unlearn.core import fixed, limits
 from torch_unlearn.core.heads import FittedHead, Head, Oracle, Ridge, Standardized, as_head, saved_head
 from torch_unlearn.core.ids import Id, distinct, keys
 from torch_unlearn.core.inputs import make_pool
+from torch_unlearn.core.joining import join, pool_of, without_stored
 from torch_unlearn.core.labels import MULTICLASS, MULTILABEL, check_task
+from torch_unlearn.core.pool import Pool
 from torch_unlearn.core.receipt import Capacity, Receipt
-from torch_unlearn.core.samplers import GeneralBBQ, Sampler, choose_core, describe, resolve
+from torch_unlearn.core.samplers import Choice, GeneralBBQ, Sampler, choose_core, describe, extend_core, resolve
 from torch_unlearn.core.stored import STATE_KEYS, StoredCore, pack, unpack
 from torch_unlearn.core.tables import Columns, is_frame
+from torch_unlearn.core.tracing import readable
 from torch_unlearn.errors import UnlearningError
 
 log = logging.getLogger("torch_unlearn")
@@ -99,14 +102,53 @@ class CoreSetClassifier(nn.Module):
             pool, classes = make_pool(features, labels, ids, self.num_classes, device, subjects, self.task)
             sampler = resolve(self.sampler, len(pool), pool.subjects)
             self.active_head.check_size(min(getattr(sampler, "budget", None) or 0, len(pool)))
-            choice = choose_core(sampler, pool, self.active_head)
-            choice.report(pool, log)
-            chosen, settings = choice.positions, describe(choice.sampler)
-            if isinstance(features, Columns):
-                settings["columns"] = features.names
-            ids = [pool.ids[position] for position in chosen.tolist()]
-            subjects = pool.subjects and [pool.subjects[position] for position in chosen.tolist()]
-            return self.fit_core(pool.take(chosen), pool.labels[chosen], ids, settings, classes, subjects)
+            return self._take(choose_core(sampler, pool, self.active_head), pool, classes, features)
+
+    def extend(self, features: Any, labels: Any, ids: Any = None, subjects: Any = None) -> Self:
+        """Query new examples against the stored core, and fit the head to the grown one. No old data is needed.
+
+        Every surviving core example stays. A share in the sampler is one of the new examples, a count limits the
+        whole core, and `GeneralBBQ()` stops when the oracle is confident. A classifier has no ledger, so leave out
+        whoever was erased.
+
+        Args:
+            features: An (n, d) tensor or array, or a DataFrame, as for `fit`.
+            labels: n labels. The classes may be new ones, within `num_classes` if that was given.
+            ids: n distinct ints or strings. An example that is in the core already is passed over.
+            subjects: The owner of each example, if the core has subjects.
+
+        Returns:
+            The classifier.
+
+        Raises:
+            UnlearningError: If an input is malformed, an id is in the core with another content, or the budget leaves
+                no room. Nothing is then changed.
+
+        Example:
+            >>> clf.extend(new_features, new_labels, ids=range(60_000, 61_000))
+        """
+        core = self.core
+        if ids is None:
+            raise UnlearningError(
+                "The new examples have no `ids`, and their positions would be taken for the first examples'. "
+                "Nothing was changed: pass ids that no earlier example had, such as range(n, n + len(features))."
+            )
+        with fixed.full_precision(self.device):
+            stored = pool_of(core)
+            features = Columns(features, self.settings.get("columns")) if is_frame(features) else features
+            new, classes = make_pool(features, labels, ids, self.num_classes, self.device, subjects, self.task)
+            pool, places = join(stored, without_stored(stored, new))
+            choice = extend_core(self.sampler, pool, places[: len(stored)], self.settings, self.active_head)
+            return self._take(choice, pool, max(classes, core.num_classes), features)
+
+    def _take(self, choice: Choice, pool: Pool, classes: int, features: Any) -> Self:
+        choice.report(pool, log)
+        chosen, settings = choice.positions, describe(choice.sampler)
+        if isinstance(features, Columns):
+            settings["columns"] = features.names
+        ids = [pool.ids[position] for position in chosen.tolist()]
+        subjects = pool.subjects and [pool.subjects[position] for position in chosen.tolist()]
+        return self.fit_core(pool.take(chosen), pool.labels[chosen], ids, settings, classes, subjects)
 
     def fit_core(
         self,
@@ -217,6 +259,9 @@ class CoreSetClassifier(nn.Module):
             if own
             else state
         )
+
+    def __dir__(self) -> list[str]:
+        return readable(self, super().__dir__())
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         # Follow moves between devices but not casts: `half()` would destroy the exact statistics.

@@ -16,6 +16,7 @@ from torch.utils.data import default_collate
 
 from torch_unlearn.core.fixed import exact_device, full_precision
 from torch_unlearn.core.ids import mix
+from torch_unlearn.core.tracing import is_tracing
 from torch_unlearn.data.kernels import feature_kernels
 from torch_unlearn.data.preparation import ImageEncoder, Preparation, as_rgb
 from torch_unlearn.data.pretrained import PretrainedEncoder
@@ -211,6 +212,8 @@ class BuiltinEncoder(ImageEncoder):
     def forward(self, inputs: Tensor) -> Tensor:
         if inputs.ndim <= 2:
             return inputs
+        if is_tracing():
+            return self._features(self._resize(inputs))
         # The feature maps of a few images fit a CPU's cache.
         parts = self._resize(inputs).split(8 if inputs.is_cpu else 256)
         return torch.cat([self._features(images) for images in parts])

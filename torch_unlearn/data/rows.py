@@ -7,7 +7,7 @@ from typing import Any
 from torch.utils.data import IterableDataset, Subset
 
 from torch_unlearn.data.columns import class_names, is_hugging_face
-from torch_unlearn.data.folders import Folders
+from torch_unlearn.data.folders import Folders, leaves
 from torch_unlearn.data.frames import Frame
 from torch_unlearn.data.keys import TOKEN_KEYS, Key, find, missing
 from torch_unlearn.data.sequences import Alone, Tokens
@@ -60,7 +60,9 @@ class Rows:
     """
 
     def __init__(self, dataset: Any, input_key: Key = None, label_key: Key = None) -> None:
-        base = unwrap(dataset)[0]
+        # Datasets of one kind that are joined are read as the first is.
+        base, *others = leaves(dataset)
+        base = base if all(type(other) is type(base) for other in others) else dataset
         self.frame = base if isinstance(base, Frame) else None
         self.dataset = dataset
         self.keys = (input_key, label_key) if self.frame is None else (None, None)

@@ -3,6 +3,7 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -25,7 +26,7 @@ from torch_unlearn.data.rows import Rows, check_dataset, naming, unwrap
 from torch_unlearn.data.seeding import SeededCalls
 from torch_unlearn.data.targets import Label
 from torch_unlearn.data.workers import in_workers
-from torch_unlearn.errors import UnlearningError, some
+from torch_unlearn.errors import LostExamplesError, UnlearningError, some
 from torch_unlearn.requests.datasets import DatasetIds, Identities
 from torch_unlearn.store.record import DIGEST_SIZE, Manifest
 
@@ -160,14 +161,20 @@ class Source:
         ids, folders = [self.dataset_ids.ids[index] for index in indices], self.rows.folders
         # Format 1 took the labels of joined folders as numbers.
         by_number = as_format_1 and folders is not None and len(folders.folders) > 1
-        with tapped(self._base) as tap:
+        with ExitStack() as stack:
+            taps = [
+                stack.enter_context(tapped(leaf)) for leaf in {id(leaf): leaf for leaf in leaves(self._base)}.values()
+            ]
 
             def read_one(place: int) -> tuple[Any, Label, list[Any], bytes | None]:
-                tap.content, index, id_ = None, indices[place], ids[place]
+                index, id_ = indices[place], ids[place]
+                for tap in taps:
+                    tap.content = None
                 row = self.rows.read(index, id_)
                 inputs, label = self.rows.split(row, index, id_)
                 rest = [] if as_format_1 else self.rows.rest(row, label)
-                return inputs, row[1] if by_number else label, rest, self._file_content(index) or tap.content
+                content = self._file_content(index) or next((tap.content for tap in taps if tap.content), None)
+                return inputs, row[1] if by_number else label, rest, content
 
             places = range(len(ids))
             examples = self._seeded.map(read_one, places, mix(id_hashes(ids), 0).tolist())
@@ -245,8 +252,8 @@ class Source:
             raise _lost(missing, [], [])
         return [self.dataset_ids.indices[k] for k in keys(ids)]
 
-    def check_core(self, manifest: Manifest) -> None:
-        """Refuse to train on anything but the examples that were queried. It reads those and no others."""
+    def lost_examples(self, manifest: Manifest) -> tuple[list[Id], list[Id], list[str]]:
+        """The ids of a core's missing examples, those of its changed ones, and why some could not be read."""
         known = self.dataset_ids.indices
         places = [place for place, k in enumerate(keys(manifest.ids)) if k in known]
         found = Identities.blank(len(manifest.ids))
@@ -255,6 +262,11 @@ class Source:
         found.put(places, read)
         is_read, differs = found.fingerprints.any(1), (found.fingerprints != manifest.fingerprints).any(1)
         missing, changed = ([manifest.ids[p] for p in np.flatnonzero(m)] for m in (~is_read, is_read & differs))
+        return missing, changed, causes
+
+    def check_core(self, manifest: Manifest) -> None:
+        """Refuse to train on anything but the examples that were queried. It reads those and no others."""
+        missing, changed, causes = self.lost_examples(manifest)
         if missing or changed:
             raise _lost(missing, changed, causes)
 
@@ -266,12 +278,9 @@ def _table(digests: list[bytes]) -> np.ndarray:
 def _lost(missing: list[Id], changed: list[Id], causes: list[str]) -> UnlearningError:
     found = [f"{what}: {some(ids)}" for what, ids in (("missing", missing), ("changed", changed)) if ids]
     lost = missing + changed
-    remedy = (
-        f"or erase them too by adding them to the request: unlearn(ids={lost!r})"
-        if len(lost) <= 100
-        else "with their preprocessing, or take a new core from the data as it is now with reselect()"
-    )
-    return UnlearningError(
+    erase = f"unlearn(ids={lost!r})" if len(lost) <= 100 else "`torch-unlearn core CKPT --lost` lists them for `forget`"
+    return LostExamplesError(
         f"The model cannot be trained on its core, as core examples are {'; '.join(found)}. "
-        f"{' '.join(causes[:1])}\nNothing was changed: restore them, {remedy}."
+        f"{' '.join(causes[:1])}\nRestore them, with their preprocessing, or erase them too: {erase}. "
+        "Or take a new core from the data as it is now, with reselect(drop_missing=True)."
     )

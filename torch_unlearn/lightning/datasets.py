@@ -46,7 +46,11 @@ class Datasets(LightningDataModule):
         held_out: The validation and test sets, under "val" and "test", and further ones under "val/set2" and so on.
         sampler_weights: Those of the sampler that `balance` stands in for, which a selection checks.
         index: The index of the ledger that was first used, whichever Trainer comes later.
+        held_out_beside: Once new data has joined, the first training set, which gave the held-out sets their
+            default ids and subjects.
     """
+
+    held_out_beside: Source | None = None
 
     def __init__(
         self,
@@ -102,13 +106,17 @@ class Datasets(LightningDataModule):
             # Lightning takes a hook that is not overridden to mean that there is no such data.
             self.val_dataloader = partial(LightningDataModule.val_dataloader, self)  # type: ignore[method-assign]
 
+    def read_training_set(self, dataset: Any, ids: Any, subjects: Any) -> Source:
+        train = Source(dataset, ids, subjects, self.row_keys, loading=self.worker_options())
+        train.rows.is_padded = self.collate_fn is not None
+        return train
+
     def read_sources(self, dataset: Any, ids: Any, subjects: Any) -> tuple[Source, dict[str, Source]]:
         """A training set and the held-out sets, as they are now. A dataset may have grown in place."""
-        loading = self.worker_options()
-        train, held_out = Source(dataset, ids, subjects, self.row_keys, loading=loading), {}
-        train.rows.is_padded = self.collate_fn is not None
+        train, held_out, loading = self.read_training_set(dataset, ids, subjects), {}, self.worker_options()
+        beside = self.held_out_beside or train
         for name, other in self._held_out_sets().items():
-            held_out[name] = Source(other.dataset, other.ids, other.subjects, self.row_keys, name, train, loading)
+            held_out[name] = Source(other.dataset, other.ids, other.subjects, self.row_keys, name, beside, loading)
             held_out[name].rows.is_padded = other.settings.get("collate_fn", self.collate_fn) is not None
         return train, held_out
 

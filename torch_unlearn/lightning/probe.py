@@ -14,6 +14,7 @@ from torch_unlearn.core.fixed import full_precision
 from torch_unlearn.core.heads import BUILT_IN, Head, Oracle
 from torch_unlearn.core.labels import MULTICLASS, MULTILABEL, UNLABELLED_MARKS
 from torch_unlearn.core.tables import Columns, is_frame
+from torch_unlearn.core.tracing import readable
 from torch_unlearn.data.encoders import BuiltinEncoder, describe_encoder, encode
 from torch_unlearn.data.keys import input_of, places
 from torch_unlearn.data.preparation import Preparation, stack
@@ -113,6 +114,9 @@ class LinearProbe(CheckedModule):
         if isinstance(rows, list | tuple) and rows and isinstance(rows[0], Image | str):
             inputs = stack([self.preparation(row) for row in rows], range(len(rows)), "Pass inputs of one shape.")
         return encode(self.encoder, inputs, self.anchor.device)
+
+    def __dir__(self) -> list[str]:
+        return readable(self, super().__dir__())
 
     def setup(self, stage: str) -> None:
         if stage != "fit":

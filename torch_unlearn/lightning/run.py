@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from enum import Enum
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ from torch_unlearn.lightning.probe import LinearProbe
 from torch_unlearn.lightning.sampling import sampling_of
 from torch_unlearn.lightning.saving import TrackedIO, dump, is_top_k
 from torch_unlearn.lightning.selection import log, select_core
+from torch_unlearn.lightning.serving import restore_copy
 from torch_unlearn.lightning.snapshot import Snapshot
 from torch_unlearn.lightning.starting import Start, take_snapshot
 from torch_unlearn.requests.driver import Driver
@@ -149,7 +151,7 @@ class Run:
         if data.index is not None and (pending := data.index.ledger.pending()):
             log.warning(f"{len(pending)} request(s) are pending. See: torch-unlearn status {data.index.ledger.path}")
 
-    def select_again(self, training_set: tuple[Any, Any, Any], record: RunRecord) -> NewCore:
+    def select_again(self, training_set: tuple[Any, Any, Any], record: RunRecord, drop_missing: bool) -> NewCore:
         """A new core from a dataset with its ids and subjects, which becomes the DataModule's when it takes effect."""
         data = self.data
         source, held_out = data.read_sources(*training_set)
@@ -161,7 +163,9 @@ class Run:
         def take_effect() -> None:
             data.training_set, data.source, data.held_out = training_set, source, held_out
 
-        return select_core(data, self.trainer, self.model, source, record, {})._replace(take_effect=take_effect)
+        return select_core(data, self.trainer, self.model, source, record, {}, drop_missing)._replace(
+            take_effect=take_effect
+        )
 
     def train_loader(self) -> Any:
         record = self.select_once()
@@ -295,5 +299,6 @@ class Run:
                 "This DataModule was used for a verification, and answers for no run. Make a new one."
             )
         index, on_rank_zero = self.data.index, self.group.on_rank_zero
+        splits, restore = self.data.splits, partial(restore_copy, self.model, self.data)
         with self.retraining():
-            yield Driver(index, record, lambda: learner, self.data.splits, None, purge, must_refit, on_rank_zero)
+            yield Driver(index, record, lambda: learner, splits, None, purge, must_refit, on_rank_zero, restore)

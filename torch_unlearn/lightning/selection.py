@@ -32,6 +32,7 @@ from torch_unlearn.lightning.networks import ImageClassifier
 from torch_unlearn.lightning.probe import LinearProbe
 from torch_unlearn.lightning.sampling import sampling_of
 from torch_unlearn.lightning.targets import number_targets, selection_encoder, takes_any_target, with_renamed_classes
+from torch_unlearn.requests.coverage import refuse_lacking
 from torch_unlearn.requests.datasets import Identities
 from torch_unlearn.requests.learner import CoreRows, NewCore
 from torch_unlearn.requests.screening import Screening
@@ -126,13 +127,12 @@ class Selector:
 
     def _candidates(self) -> list[int]:
         """The indices of the examples that were not erased, in the order of their ids."""
-        data, index = self.data, self.data.own_index
+        index = self.data.own_index
         with index.ledger.lock():
             Survey(index)
         for module in modules_of(self.encoder):
             preflight.refuse(observing.of_weights(index, module, "encoder"))
-        name = data.name if self.before is None or data.is_named else self.before.dataset
-        self.screening = Screening(index, self.source, name, data.is_named)
+        self.screening = self._screening()
         keep = self.screening.survivors()
         if not keep.all():
             log.info(f"Leaving out {(~keep).sum():,} erased example(s), as {index.ledger.path} records.")
@@ -141,17 +141,26 @@ class Selector:
         flags = keep.tolist()
         return [index for index in id_order(self.source.dataset_ids.ids) if flags[index]]
 
+    def _screening(self) -> Screening:
+        data = self.data
+        name = data.name if self.before is None or data.is_named else self.before.dataset
+        return Screening(data.own_index, self.source, name, data.is_named)
+
     def _embed(self, indices: list[int]) -> Embedded:
         bar = self.trainer.progress_bar_callback
         progress = bar is not None and getattr(bar, "is_enabled", True) and self.group.rank == 0
         return embed(self.source, indices, self.encoder, self.device, self.data.worker_options(), progress)
+
+    def _numbered_as(self, seen: Identities) -> RunRecord | None:
+        """The record whose classes keep their numbers."""
+        return self.before and with_renamed_classes(self.before, seen)
 
     def _number_and_check(
         self, indices: list[int], ids: list[Any], seen: Identities, constants: dict[str, Any]
     ) -> tuple[Tensor, Classes | None]:
         self.screening.note(indices, seen)
         given = seen.labels.tolist()
-        before = self.before and with_renamed_classes(self.before, seen)
+        before = self._numbered_as(seen)
         labels, classes = number_targets(self.trainer, self.model, self.data, self.source, before, given, ids)
         problems = leaks.of_rows(constants, self.source.dataset_ids, seen.contents)
         problems += leaks.of_class_weights(constants, count_classes(labels.numpy()), len(self.source.dataset_ids.ids))
@@ -182,10 +191,23 @@ def select_core(
     source: Source,
     before: RunRecord | None,
     constants: dict[str, Any],
+    drop_missing: bool = False,
 ) -> NewCore:
     """Select a core for a new run or, given its record `before`, for the next generation of one."""
     selector = Selector(data, trainer, model, source, before)
     selection = selector.select(constants)
+    if before is not None and not drop_missing:
+        selector.group.on_rank_zero(
+            lambda: refuse_lacking(
+                data.own_index, before, source.dataset_ids, selector.screening.sighting.seen.contents
+            )
+        )
+    return new_core(selector, selection)
+
+
+def new_core(selector: Selector, selection: Selection) -> NewCore:
+    """A selection, ready to be entered in the ledger."""
+    data, trainer, model, before = selector.data, selector.trainer, selector.model, selector.before
     is_probe = isinstance(model, LinearProbe)
     num_classes = max(selection.num_classes, before.num_classes if before else 0)
     num_classes = (model.num_classes if isinstance(model, LinearProbe | ImageClassifier) else None) or num_classes

@@ -1,4 +1,4 @@
-"""The one driver of requests, dry runs and reselections: lock, plan, check, record, refit, apply.
+"""The one driver of requests, dry runs, reselections and extensions: lock, plan, check, record, refit, apply.
 
 What is left to do is never stored. It is whatever files the ledger's marks still touch, so any later request
 finishes one that was cut short.
@@ -13,9 +13,10 @@ from typing import Any
 
 from torch_unlearn.core.ids import Id, as_ids, keys
 from torch_unlearn.core.receipt import Capacity, Receipt
-from torch_unlearn.errors import PendingError, UnlearningError
+from torch_unlearn.errors import LostExamplesError, PendingError, UnlearningError
 from torch_unlearn.requests import holders, redaction, reporting
 from torch_unlearn.requests.datasets import Split
+from torch_unlearn.requests.joining import refuse_superseded
 from torch_unlearn.requests.learner import CoreRows, Learner, NewCore
 from torch_unlearn.requests.parse import Reference, Request, parse_request, refuse_near_misses
 from torch_unlearn.requests.plan import Action, Plan, Planner, copied_folders
@@ -52,6 +53,7 @@ class Driver:
         splits: The training set and then any others, where they are at hand.
         target: The checkpoint that the user named, with its header.
         must_refit: Whether the model is not what its record says, after a refit that failed.
+        restore: Gives the module of a checkpoint of this run, where the model's code is at hand.
     """
 
     own_index: FileIndex | None
@@ -62,6 +64,7 @@ class Driver:
     purge: bool = False
     must_refit: bool = False
     on_rank_zero: Callable[[Callable[[], Any]], Any] = here
+    restore: Callable[[dict[str, Any]], Any] | None = None
 
     @property
     def index(self) -> FileIndex:
@@ -82,22 +85,45 @@ class Driver:
                 self._report(self.index.ledger.pending())
                 return self._receipt
             learner = None if record is None else self.get_learner()
-            if learner is not None:
-                learner.check(record)
+            try:
+                if learner is not None:
+                    learner.check(record)
+            except LostExamplesError as error:
+                # The person has asked, whatever became of other people's examples.
+                self.on_rank_zero(self._record_request)
+                raise PendingError(
+                    f"The request is recorded but not finished, and the model may not be used until it is. {error}\n"
+                    "After restoring them, send any request, even an empty one, to finish it."
+                ) from error
             self.on_rank_zero(self._record_request)
             with _unfinished("The request", "send any request, even an empty one"):
                 return self._refit_and_apply(learner, record)
 
     def reselect(self, select: Callable[[], NewCore]) -> list[str]:
         """Take a new core, and return the files that changed."""
+        return self._next_generation("reselect", select, _unfinished("The reselection", "reselect again"))
+
+    def extend(self, select: Callable[[], NewCore]) -> list[str]:
+        """Take a grown core, and return the files that changed."""
+
+        def grow() -> NewCore:
+            self.on_rank_zero(lambda: refuse_superseded(self._survey, self.record))
+            return select()
+
+        remedy = "send an empty request and, if the core has not grown by then, extend again"
+        return self._next_generation("extend", grow, _unfinished("The extension", remedy))
+
+    def _next_generation(
+        self, action: str, select: Callable[[], NewCore], unfinished: contextlib.AbstractContextManager[None]
+    ) -> list[str]:
         with self._lock():
             learner = self.get_learner()
             learner.check(None)
             self.on_rank_zero(self._look)
             selection = select()
-            record = self.on_rank_zero(lambda: self._record_reselection(selection.enter))
+            record = self.on_rank_zero(lambda: self._record_generation(action, selection.enter))
             selection.take_effect()
-            with _unfinished("The reselection", "reselect again"):
+            with unfinished:
                 receipt = self._refit_and_apply(learner, record, selection.rows)
         return [*receipt.replaced, *receipt.deleted]
 
@@ -125,7 +151,7 @@ class Driver:
         original, copy = (path and copied_folders(survey, path)) or (None, None)
         if copy is not None and not copy.is_relative_to(self.index.folder):
             survey = Survey(self.index, self.target, [copy])
-        self._survey, self._planner = survey, Planner(survey, path, self.purge, original)
+        self._survey, self._planner = survey, Planner(survey, path, self.purge, original, bool(self.restore))
 
     def _plan_request(self, request: Request) -> RunRecord | None:
         """Plan, and return the surviving record if the model must be fitted to it."""
@@ -156,12 +182,12 @@ class Driver:
         for listener in LISTENERS:
             listener(ledger.path, ledger.id)
 
-    def _record_reselection(self, enter: Callable[[], RunRecord]) -> RunRecord:
+    def _record_generation(self, action: str, enter: Callable[[], RunRecord]) -> RunRecord:
         with self.index.ledger.transaction():
             self._survey.save()
             record = enter()
             self._entry = Entry(record.selection)
-            self.index.ledger.log("reselect", record.scope, self._entry, {"core": record.selected}, done=False)
+            self.index.ledger.log(action, record.scope, self._entry, {"core": record.selected}, done=False)
         self._plan = self._planner.plan(record, self._entry, must_refit=True)
         self._receipt = Receipt(True, [], [], [], [], Capacity(record.selected, record.selected))
         return record
@@ -196,7 +222,7 @@ class Driver:
             from torch_unlearn.store.checkpoints import Model
 
             model = Model(checkpoint, learner.record) if learner and checkpoint else None
-            Updater(self._survey, model, learner.best if learner else None).apply(plan)
+            Updater(self._survey, model, learner.best if learner else None, self.restore).apply(plan)
         self._receipt.replaced = sorted(map(str, written))
         pending = self.index.ledger.pending()
         for path, text in self._report(pending).items():

@@ -12,6 +12,7 @@ from torch_unlearn.core.heads.base import FittedHead
 from torch_unlearn.core.inputs import measure
 from torch_unlearn.core.limits import MAX_CORE
 from torch_unlearn.core.stored import StoredCore
+from torch_unlearn.core.tracing import untraced
 
 Weights = tuple[Tensor, Tensor]
 
@@ -69,10 +70,13 @@ class FittedRidge:
 
     def solved(self) -> Weights:
         if self._weights is None:
-            assert self.core is not None
-            with fixed.full_precision(self.core.rows.device):
-                self._weights = ridge.head_weights(self.statistics(), self.penalty(), self.core.labels.ndim == 2)
+            self._weights = untraced(self._solve)
         return self._weights
+
+    def _solve(self) -> Weights:
+        assert self.core is not None
+        with fixed.full_precision(self.core.rows.device):
+            return ridge.head_weights(self.statistics(), self.penalty(), self.core.labels.ndim == 2)
 
     def scores(self, features: Any) -> Tensor:
         """[x / ‖x‖, log₂ ‖x‖] @ weightᵀ + bias."""

@@ -11,6 +11,7 @@ from torch_unlearn.core import fixed
 from torch_unlearn.core.heads.base import FittedHead, Head
 from torch_unlearn.core.pool import Pool, allocate, as_tensor
 from torch_unlearn.core.stored import StoredCore
+from torch_unlearn.core.tracing import untraced
 from torch_unlearn.errors import UnlearningError
 
 # A value further out than this many deviations would drown the rest of its row.
@@ -96,12 +97,15 @@ class FittedStandardized:
 
     def _fitted(self) -> _Fit:
         if self._fit is None:
-            assert self.core is not None
-            with fixed.full_precision(self.core.rows.device):
-                scaling = Scaling.of(_values(self.core))
-                scaled = _scaled_core(self.core, scaling)
-                self._fit = _Fit(scaling, self.head.fit_core(scaled), scaled)
+            self._fit = untraced(self._fit_anew)
         return self._fit
+
+    def _fit_anew(self) -> _Fit:
+        assert self.core is not None
+        with fixed.full_precision(self.core.rows.device):
+            scaling = Scaling.of(_values(self.core))
+            scaled = _scaled_core(self.core, scaling)
+            return _Fit(scaling, self.head.fit_core(scaled), scaled)
 
     def remove(self, rows: Tensor, labels: Tensor) -> None:
         self._fit = None

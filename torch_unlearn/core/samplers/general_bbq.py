@@ -97,7 +97,7 @@ class GeneralBBQ(BySubject):
         is_open_ended = self.sizes_itself or self.confidence is not None
         start = START if is_open_ended else int(most * FIRST_STAGE_SHARE)
         first = torch.from_numpy(_first_stage(pool, shuffled, start)[:most]).to(pool.device)
-        stages = ExampleStages(self._ranker(pool, first), [first], shuffled)
+        stages = ExampleStages(self.ranker(pool, first), [first], shuffled)
         if not is_open_ended:
             for size in _stage_sizes(len(first), most, STAGES):
                 stages.query(size)
@@ -117,7 +117,7 @@ class GeneralBBQ(BySubject):
         start = len(np.unique(owners[first]))
         # Subjects arrive with about half of the budget. The other half goes to whoever owns the hardest examples.
         each = max((budget - len(first)) // (2 * max(subjects - start, 1)), 1)
-        ranker = self._ranker(pool, stages[0])
+        ranker = self.ranker(pool, stages[0])
         for count in _stage_sizes(start, subjects, SUBJECT_STAGES):
             if stored.all():
                 break
@@ -129,7 +129,8 @@ class GeneralBBQ(BySubject):
             filling.query(size)
         return filling.core
 
-    def _ranker(self, pool: Pool, first: Tensor) -> Ranker:
+    def ranker(self, pool: Pool, first: Tensor) -> Ranker:
+        """What ranks the examples. A table's columns are scaled by the `first` queried ones."""
         if pool.labels.ndim == 2:
             return RareLabelRanker(pool, self.seed)
         return make_ranker(standardized_pool(pool, first), self.oracle or Ridge())
