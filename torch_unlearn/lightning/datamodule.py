@@ -152,6 +152,10 @@ class UnlearningDataModule(Datasets, Converted):
         Raises:
             PendingError: If the request was recorded and could not be finished.
             UnlearningError: If the request was refused, which changes nothing.
+
+        Example:
+            >>> data.unlearn(subjects=["ann"], reference="TICKET-17").done
+            True
         """
         with self.run.driver(purge) as driver:
             receipt = driver.erase(indices, ids, subjects, reference)
@@ -171,6 +175,9 @@ class UnlearningDataModule(Datasets, Converted):
         Raises:
             PendingError: If the new core was recorded and the training or a file could not be finished.
             UnlearningError: If the reselection was refused, which changes nothing.
+
+        Example:
+            >>> data.reselect()
         """
         if train_dataset is None and (ids is not None or subjects is not None):
             raise UnlearningError("`ids` and `subjects` describe a new dataset. Pass that too.")
@@ -203,7 +210,14 @@ class UnlearningDataModule(Datasets, Converted):
             driver.extend(lambda: extend_run(self, run.trainer, run.model, new, run.current))
 
     def readmit(self, indices: Any = None, *, ids: Any = None, subjects: Any = None) -> None:
-        """Undo a mistaken erasure, on the record. The examples can come back at the next `reselect()` or fit."""
+        """Undo a mistaken erasure, on the record. The examples can come back at the next `reselect()` or fit.
+
+        Args:
+            indices: Indices in the training set. These, `ids` and `subjects` are as for `unlearn`.
+
+        Example:
+            >>> data.readmit(subjects=["ann"])
+        """
         with self.run.driver() as driver:
             driver.readmit(indices, ids, subjects)
 
