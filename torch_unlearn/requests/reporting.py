@@ -40,7 +40,7 @@ def first_receipt(targets: Targets, cores: Sequence[Core], plan: Plan) -> Receip
 
     table = targets.table[: len(targets.record.manifest.ids)]
     is_copy = is_in(table[:, CONTENT], ErasedSet(entry.marks.get(EVERYWHERE, [])).marks["digest"])
-    copies = list(compress(targets.record.manifest.ids, is_copy & ~is_in(table[:, ID], ids.digests)))
+    copies = [targets.record.manifest.ids[row] for row in np.flatnonzero(is_copy & ~is_in(table[:, ID], ids.digests))]
     unused = list(compress(ids.names, (~is_used).tolist()))
     return Receipt(
         retrained=plan.needs_refit,
@@ -59,7 +59,7 @@ def first_receipt(targets: Targets, cores: Sequence[Core], plan: Plan) -> Receip
 def _copies_by_fingerprint(targets: Targets) -> list[Id]:
     """The copies in a core of format 1, which has no contents."""
     manifest = targets.record.manifest
-    if manifest.contents.any():
+    if manifest.contents[:1].any():
         return []
     is_erased = is_in(targets.table[: len(manifest.ids), ID], targets.ids.digests)
     fingerprints = np.ascontiguousarray(manifest.fingerprints).view("<u8")[:, 0]

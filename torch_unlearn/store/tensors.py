@@ -18,6 +18,9 @@ _FEWEST_TO_ROUND = 32
 
 def tensor_bytes(tensor: Tensor) -> Any:
     """A buffer of a tensor's values, of any dtype."""
+    if tensor.dtype is torch.float32 and tensor.ndim:
+        # Every example of a dataset passes here, and this way makes fewer calls into torch.
+        return tensor.contiguous().numpy(force=True).reshape(-1).view("u1")
     return tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
 
 
