@@ -239,3 +239,10 @@ def test_an_audit_loses_the_name_of_a_class_that_is_a_person_and_overwrites_no_f
     assert file_names(unlearn_checkpoint(CKPT, subjects="Ann Smith").redacted) == ["audit.html", "audit.json"]
     assert not h.holders(b"Ann Smith") and Path("results.json").read_text() == "{}"
     assert [entry["name"] for entry in json.loads(Path("audit.json").read_text())["classes"]] == [None, "Bob", "Cy"]
+
+
+def test_the_evidence_for_a_name_that_was_never_found_says_so():
+    _, _, data = h.saved(subjects=[f"u{index // 6}" for index in range(120)])
+    data.unlearn(subjects=["u1O", "u10"])
+    found = erasure_status("run", subjects=["u1O", "u10"])
+    assert [(one["state"], one["unverified"]) for one in found] == [("erased", True), ("erased", False)]

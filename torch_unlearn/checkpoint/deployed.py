@@ -10,7 +10,7 @@ from torch_unlearn.store import files
 from torch_unlearn.store.files import PathLike
 from torch_unlearn.store.finding import find_ledger, ledger_above, ledger_path
 from torch_unlearn.store.headers import EXPORT, Header, read_header
-from torch_unlearn.store.index import FileIndex, update_command
+from torch_unlearn.store.index import WITH_CODE, FileIndex, update_command
 from torch_unlearn.store.ledger import Ledger
 from torch_unlearn.store.marks import Entry
 from torch_unlearn.store.survey import Survey
@@ -91,7 +91,7 @@ def _judge(survey: Survey, place: Path, header: Header) -> tuple[str, str]:
         remedy = "No checkpoint of its run is left: delete it."
     elif checkpoints[0] in clean:
         command = shlex.join(["torch-unlearn", "export", str(checkpoints[0].path), str(place)])
-        remedy = f"Write it again: {command}{' --config CONFIG' * (header.inputs is not None)}"
+        remedy = f"Write it again: {command}{f' {WITH_CODE}' * (header.inputs is not None)}"
     else:
         needs_no_code = checkpoints[0].kind == "probe" and header.inputs is None
         remedy = f"Finish the request, and deploy again: {update_command(checkpoints[0].path, needs_no_code)}"

@@ -69,7 +69,8 @@ def erasure_status(
 
     Returns:
         For each name its `state` ("erased", "pending", "readmitted", "in use" or "unknown"), the `requests` that
-        named it, the `files` that held it with what became of each, and the files that hold it now, `held_by`.
+        named it, the `files` that held it with what became of each, the files that hold it now, `held_by`, and
+        whether it is `unverified`: recorded, with no example of it ever found.
 
     Raises:
         UnlearningError: If the ledger is missing, or older than its files.

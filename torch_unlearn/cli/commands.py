@@ -87,6 +87,8 @@ def _status_of_names(arguments: Namespace) -> Outcome:
     lines = []
     for one in found:
         lines.append(f"{one['kind'].capitalize()} {one['name']!r}: {_STATES[one['state']]}")
+        if one["unverified"]:
+            lines.append("  UNVERIFIED: no example of theirs was ever found. A mistyped name looks the same.")
         lines += [f"  {_request_line(request)}" for request in one["requests"]]
         lines += [f"  Held by {file['path']}: {file['became']} {file['time'] or ''}".rstrip() for file in one["files"]]
         lines += [f"  Held now by {path}" for path in one["held_by"]]
@@ -140,7 +142,8 @@ def reselect(arguments: Namespace) -> Outcome:
         arguments.checkpoint, build, ledger=arguments.ledger, drop_missing=arguments.drop_missing
     )
     return Outcome(
-        "\n".join(["Selected a new core and trained on it. These files changed:", *changed]), {"changed": changed}
+        "\n".join(["Selected a new core and trained on it. These files were written or deleted:", *changed]),
+        {"changed": changed},
     )
 
 
@@ -149,7 +152,8 @@ def extend(arguments: Namespace) -> Outcome:
     assert build is not None
     changed = extend_checkpoint(arguments.checkpoint, build, ledger=arguments.ledger)
     return Outcome(
-        "\n".join(["Extended the core and trained on it. These files changed:", *changed]), {"changed": changed}
+        "\n".join(["Extended the core and trained on it. These files were written or deleted:", *changed]),
+        {"changed": changed},
     )
 
 

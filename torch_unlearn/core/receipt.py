@@ -112,11 +112,12 @@ class Receipt:
 
     def counts(self) -> dict[str, int]:
         """What the ledger keeps of a receipt."""
+        strangers = [name for name, outcome in self.subjects.items() if outcome is Outcome.NOT_IN_DATASET]
         return {
             "removed": len(self.removed),
             "unused": len(self.unused),
             "subjects": len(self.subjects),
-            "unverified": len(self.unverified) + len(self.unverified_subjects),
+            "unverified": len(self.unverified) + len(self.unverified_subjects) + len(strangers),
         }
 
     def __str__(self) -> str:

@@ -83,12 +83,15 @@ class Evidence:
             state = "in use" if in_use else "erased"
         else:
             state = "readmitted" if numbers else "in use" if in_use else "unknown"
+        held_before = self._files(own["cause"])
+        kinds = set(ErasedSet(row.marks for row in rows).marks["kind"].tolist())
         return {
             "kind": kind,
             "name": name,
             "state": state,
             "requests": [self._request(number, own["cause"]) for number in numbers],
-            "files": self._files(own["cause"]),
+            "unverified": Kind.NEAR in kinds and Kind.CONTENT not in kinds and not held_before,
+            "files": held_before,
             "held_by": [str(file.path) for file in dict.fromkeys(pending + in_use)],
         }
 

@@ -206,7 +206,7 @@ class Planner:
         if self._lacks_code(file):
             why = "only the model's code can write it again. Delete it (purge does), or update it"
             source = self._source(file, generation)
-            remedy = update_command(source.path, False) if source else "update a checkpoint of that run with its code"
+            remedy = update_command(source.path, False) if source else "that run's checkpoint comes first"
             return Step(file, step.core, Action.DELETE) if self.purge else _blocked(step, why, remedy)
         is_updated_alone = file.kind == "probe" and file not in self._outdated
         if is_updated_alone and file.path != self.target:

@@ -59,8 +59,8 @@ def lost(address: Address, path: Path) -> UnlearningError:
     return UnlearningError(
         f"The ledger of {path} is missing, empty or unreadable: it was {files.joined(path.parent, address.relative)}. "
         "Without it, erased people could come back and other files would be missed. Nothing was changed. Restore it, "
-        f"or name its new place with `ledger`. If it is lost, run `torch-unlearn recover {path}` and send the earlier "
-        "requests again."
+        "or name its new place with `ledger`. If it is lost, run `torch-unlearn recover` on a checkpoint of the "
+        "run, and send the earlier requests again."
     )
 
 

@@ -15,6 +15,9 @@ from torch_unlearn.store.ledger import Ledger
 from torch_unlearn.store.marks import Digests
 from torch_unlearn.store.record import RunRecord
 
+# How a command is given the model's code.
+WITH_CODE = "--config CONFIG (or --build FILE.py:FUNCTION)"
+
 
 @dataclass(frozen=True)
 class TrackedFile:
@@ -39,7 +42,7 @@ class TrackedFile:
 
 def update_command(path: Path, probe: bool) -> str:
     """The command that brings a checkpoint up to date."""
-    return f"torch-unlearn forget {shlex.quote(str(path))}" + ("" if probe else " --config CONFIG")
+    return f"torch-unlearn forget {shlex.quote(str(path))}" + ("" if probe else f" {WITH_CODE}")
 
 
 class FileIndex:

@@ -61,8 +61,9 @@ class Ledger(Database):
         if not self.query("SELECT 1 FROM requests WHERE action = 'recover' AND number > ?", address.request):
             raise UnlearningError(
                 f"{path} reflects request #{address.request}, which the ledger {self.path} does not have. The ledger "
-                "is older than its files, so erased people could come back. Nothing was changed. Restore the newest "
-                f"ledger or, if that is lost, run `torch-unlearn recover {path}` and send the lost requests again."
+                "is older than its files, so erased people could come back. Nothing was changed. If the file is from "
+                "a copy of the project, use that copy's ledger. Otherwise restore the newest ledger or, if that is "
+                "lost, run `torch-unlearn recover` on a checkpoint of the run and send the lost requests again."
             )
 
     def has_erasures(self) -> bool:
