@@ -1,3 +1,4 @@
+import multiprocessing.util
 import os
 import tempfile
 from pathlib import Path
@@ -9,6 +10,8 @@ import torch
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["PYTHONPATH"] = str(Path(__file__).parents[1])
 torch.set_num_threads(1)
+# Workers pass tensors through sockets in this folder. A test's own makes their paths too long, and a loader hangs.
+multiprocessing.util.get_temp_dir()
 
 
 @pytest.fixture(autouse=True)
