@@ -27,11 +27,11 @@ def test_the_emulation_has_the_rules_of_the_device():
                 forbidden()
 
 
-def test_the_readme_runs_under_a_default_trainer_on_a_mac(capsys):
+def test_the_readme_runs_under_a_default_trainer_on_a_mac():
     example, names = re.search(r"```python\n(.*?)```", (h.REPO / "README.md").read_text(), re.S)[1], {}
     with mac.emulated():
         exec(example, names)
-    assert names["trainer"].strategy.root_device == mac.MPS and capsys.readouterr().out.split()[-1] == "True"
+    assert names["trainer"].strategy.root_device == mac.MPS and names["receipt"].retrained
 
 
 def test_a_probe_embeds_on_a_macs_gpu_and_has_the_head_of_a_cpu():

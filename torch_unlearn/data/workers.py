@@ -29,9 +29,6 @@ class _Calls(Dataset[Any]):
 
 def in_workers(work: Callable[[Any], T], tasks: Iterable[Any], loading: dict[str, Any]) -> Iterator[T]:
     """The result of `work` for each task, in order. `loading` has a DataLoader's options for its workers."""
-    if not loading.get("num_workers"):
-        yield from map(work, tasks)
-        return
     options: dict[str, Any] = {
         "sampler": list(tasks),
         "collate_fn": unchanged,
