@@ -6,7 +6,8 @@ other rows, on its place in a batch or on the number of threads.
 """
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -82,9 +83,16 @@ def to_grid(matrix: Tensor, bits: int) -> tuple[Tensor, float]:
     return (matrix / unit).round_(), unit
 
 
-@contextmanager
-def full_precision(device: torch.device) -> Iterator[None]:
+def full_precision(device: torch.device) -> AbstractContextManager[Any]:
     """Shield a computation from the caller's autocast, gradient and inference modes."""
+    if torch.compiler.is_dynamo_compiling():
+        # torch 2.10 cannot compile an ExitStack.
+        return torch.autocast(device.type, enabled=False)
+    return _shielded(device)
+
+
+@contextmanager
+def _shielded(device: torch.device) -> Iterator[None]:
     with ExitStack() as modes:
         # A graph records each change of mode, even an idle one, and torch.export cannot load one inside another.
         if not is_tracing():
