@@ -13,7 +13,7 @@ from torch_unlearn.core.confidence import FEWEST_CALLS, FOR_RIDGE, MOSTLY_RIGHT
 from torch_unlearn.core.pool import Pool
 from torch_unlearn.core.samplers.example_stages import ExampleStages
 from torch_unlearn.core.samplers.general_bbq import GROWTH, GeneralBBQ
-from torch_unlearn.core.samplers.subject_stages import Index, next_subjects
+from torch_unlearn.core.samplers.subject_stages import Index, query_subjects
 
 STAGES = 4
 # The first stage of an extension that sizes itself, and the smaller numbers of close calls by which it may end.
@@ -49,12 +49,7 @@ def extend_by_subject(sampler: GeneralBBQ, pool: Pool, kept: Index, budget: int)
     # New subjects arrive with half of the room. The other half goes to whoever owns the hardest examples.
     each = max(room // (2 * max(seats, 1)), 1)
     ranker = sampler.ranker(pool, stages[0])
-    for count in _equal_parts(seats):
-        if stored.all():
-            break
-        ranker.learn(stages[-1])
-        stages.append(next_subjects(ranker, torch.cat(stages), owners, by_owner[~stored[by_owner]], count, each))
-        stored |= np.isin(owners, owners[stages[-1].cpu().numpy()])
+    query_subjects(ranker, stages, owners, by_owner, stored, _equal_parts(seats), each)
     filling = ExampleStages(ranker, stages, shuffled[stored[shuffled]])
     for size in _equal_parts(budget - len(filling.core)):
         filling.query(size)

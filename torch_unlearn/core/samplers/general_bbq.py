@@ -19,7 +19,7 @@ from torch_unlearn.core.samplers.base import BySubject
 from torch_unlearn.core.samplers.example_stages import ExampleStages
 from torch_unlearn.core.samplers.rankers import Ranker, make_ranker
 from torch_unlearn.core.samplers.rare_labels import RareLabelRanker
-from torch_unlearn.core.samplers.subject_stages import Index, next_subjects, within_limits
+from torch_unlearn.core.samplers.subject_stages import Index, query_subjects, within_limits
 from torch_unlearn.errors import UnlearningError
 
 STAGES = 16
@@ -118,12 +118,7 @@ class GeneralBBQ(BySubject):
         # Subjects arrive with about half of the budget. The other half goes to whoever owns the hardest examples.
         each = max((budget - len(first)) // (2 * max(subjects - start, 1)), 1)
         ranker = self.ranker(pool, stages[0])
-        for count in _stage_sizes(start, subjects, SUBJECT_STAGES):
-            if stored.all():
-                break
-            ranker.learn(stages[-1])
-            stages.append(next_subjects(ranker, torch.cat(stages), owners, by_owner[~stored[by_owner]], count, each))
-            stored |= np.isin(owners, owners[stages[-1].cpu().numpy()])
+        query_subjects(ranker, stages, owners, by_owner, stored, _stage_sizes(start, subjects, SUBJECT_STAGES), each)
         filling = ExampleStages(ranker, stages, shuffled[stored[shuffled]])
         for size in _stage_sizes(len(filling.core), budget, FILLING_STAGES):
             filling.query(size)

@@ -4,6 +4,8 @@ Law 1 holds because a queried subject's score rests on their stored examples alo
 examples can only lower a score that lost.
 """
 
+from collections.abc import Iterable
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -27,6 +29,24 @@ def within_limits(positions: Index, owners: Index, budget: int, subjects: int) -
     arrivals = np.sort(np.unique(owners[positions], return_index=True)[1])
     # The cut follows the last owner's first example. A cut before the next owner's would depend on an unused one.
     return positions if len(arrivals) < subjects else positions[: arrivals[subjects - 1] + 1]
+
+
+def query_subjects(
+    ranker: Ranker,
+    stages: list[Tensor],
+    owners: Index,
+    by_owner: Index,
+    stored: NDArray[np.bool_],
+    counts: Iterable[int],
+    each: int,
+) -> None:
+    """Add to `stages` a stage of new subjects for each of `counts`, and mark their examples in `stored`."""
+    for count in counts:
+        if stored.all():
+            break
+        ranker.learn(stages[-1])
+        stages.append(next_subjects(ranker, torch.cat(stages), owners, by_owner[~stored[by_owner]], count, each))
+        stored |= np.isin(owners, owners[stages[-1].cpu().numpy()])
 
 
 def next_subjects(ranker: Ranker, core: Tensor, owners: Index, waiting: Index, count: int, each: int) -> Tensor:
