@@ -90,6 +90,7 @@ def trainer(root="run", budget=24, callbacks=(), encoder=None, sampler=None, **o
 
 def fit(model=None, dataset=None, root="run", budget=24, callbacks=(), options=None, **data_options):
     """Fit a probe, or the given model, and return (trainer, model, data). Each root has a ledger of its own."""
+    Path(root).mkdir(parents=True, exist_ok=True)
     defaults = {"batch_size": 8, "ledger": Path(root, "unlearning.sqlite")}
     data = UnlearningDataModule(vectors() if dataset is None else dataset, **defaults | data_options)
     built = trainer(root, budget, callbacks, **options or {}), LinearProbe(None, 3) if model is None else model, data
@@ -127,7 +128,9 @@ def weights(path):
 
 
 def contents(folder="."):
-    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+    """Every file's bytes, but for those of the ledger's locks, which are empty."""
+    paths = (path for path in Path(folder).rglob("*") if path.is_file())
+    return {path: path.read_bytes() for path in paths if path.suffix != ".lock" and path.parent.suffix != ".runs"}
 
 
 def holders(needle, folder="."):

@@ -7,14 +7,16 @@ from torch_unlearn.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from torch_unlearn.audit.run import audit_checkpoint as audit_checkpoint
-    from torch_unlearn.checkpoint.deployed import export_status as export_status
+    from torch_unlearn.checkpoint.apply import apply_requests as apply_requests
     from torch_unlearn.checkpoint.export import export_checkpoint as export_checkpoint
-    from torch_unlearn.checkpoint.extend import extend_checkpoint as extend_checkpoint
+    from torch_unlearn.checkpoint.forget import extend_checkpoint as extend_checkpoint
+    from torch_unlearn.checkpoint.forget import record_request as record_request
     from torch_unlearn.checkpoint.forget import reselect_checkpoint as reselect_checkpoint
     from torch_unlearn.checkpoint.forget import unlearn_checkpoint as unlearn_checkpoint
-    from torch_unlearn.checkpoint.recover import recover_ledger as recover_ledger
     from torch_unlearn.checkpoint.retention import core_examples as core_examples
     from torch_unlearn.checkpoint.status import erasure_status as erasure_status
+    from torch_unlearn.checkpoint.status import export_status as export_status
+    from torch_unlearn.checkpoint.upkeep import recover_ledger as recover_ledger
     from torch_unlearn.checkpoint.verify import verify_checkpoint as verify_checkpoint
     from torch_unlearn.core.classifier import CoreSetClassifier as CoreSetClassifier
     from torch_unlearn.core.heads import KernelRidge as KernelRidge
@@ -44,13 +46,12 @@ if TYPE_CHECKING:
 # Names load on first use, so that the classifier does not wait for Lightning, nor `--help` for torch.
 _MODULES = {
     "audit.run": ["audit_checkpoint"],
-    "checkpoint.deployed": ["export_status"],
+    "checkpoint.apply": ["apply_requests"],
     "checkpoint.export": ["export_checkpoint"],
-    "checkpoint.extend": ["extend_checkpoint"],
-    "checkpoint.forget": ["reselect_checkpoint", "unlearn_checkpoint"],
-    "checkpoint.recover": ["recover_ledger"],
+    "checkpoint.forget": ["extend_checkpoint", "record_request", "reselect_checkpoint", "unlearn_checkpoint"],
+    "checkpoint.upkeep": ["recover_ledger"],
     "checkpoint.retention": ["core_examples"],
-    "checkpoint.status": ["erasure_status"],
+    "checkpoint.status": ["erasure_status", "export_status"],
     "checkpoint.verify": ["verify_checkpoint"],
     "core.classifier": ["CoreSetClassifier"],
     "core.samplers.check": ["check_sampler"],

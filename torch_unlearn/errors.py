@@ -11,11 +11,22 @@ class UnlearningError(RuntimeError):
 
 
 class PendingError(UnlearningError):
-    """A request was accepted and recorded, but could not be finished. The next request finishes it."""
+    """A request was recorded, and could not be finished. `apply_requests`, or an empty request, finishes it."""
+
+
+class BusyError(UnlearningError):
+    """Another process is retraining the run."""
 
 
 class LostExamplesError(UnlearningError):
     """A network cannot be trained on its core, as some of those examples are gone or have changed."""
+
+
+def explain(error: BaseException) -> str:
+    """An error as a part of another message."""
+    text = str(error) if isinstance(error, UnlearningError) else f"{type(error).__name__}: {error}"
+    # That was true of the step that failed, and need not be of the request.
+    return text.replace("Nothing was changed: ", "To go on, ").replace(" Nothing was changed.", "")
 
 
 def some(values: Collection[object], limit: int = 5) -> str:

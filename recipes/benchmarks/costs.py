@@ -33,7 +33,7 @@ from torch_unlearn import (
     UnlearningDataModule,
     unlearn_checkpoint,
 )
-from torch_unlearn.store import checkpoints, files
+from torch_unlearn.files import checkpoints, disk
 
 COMMAND = [sys.executable, "-m", "torch_unlearn"]
 
@@ -205,7 +205,7 @@ def run(split: Split) -> None:
         _durable(split, folder / "durable")
 
         def save() -> None:
-            files.write(
+            disk.write(
                 folder / "downdate.pt",
                 checkpoints.serialize(
                     {"a": torch.from_numpy(downdate.inverse), "w": torch.from_numpy(downdate.weight)}

@@ -21,7 +21,7 @@ from torch_unlearn import (
     Uniform,
     UnlearningDataModule,
 )
-from torch_unlearn.store import checkpoints
+from torch_unlearn.files import checkpoints
 
 EPOCHS, LONG, BATCH = 6, 11, 64
 SHARDS, SLICES = (2, 3, 5), 5

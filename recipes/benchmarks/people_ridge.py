@@ -18,7 +18,7 @@ from recipes.benchmarks.people_rivals import SISAByPerson, Woodbury
 from recipes.benchmarks.rivals import best_penalty
 from recipes.benchmarks.shared import duration, header, percent, row, seconds, unit_length
 from torch_unlearn import CoreSetClassifier, GeneralBBQ, Uniform
-from torch_unlearn.store import checkpoints
+from torch_unlearn.files import checkpoints
 
 HEADLINE, WOODBURY = "15% of people, queried", "Woodbury downdate"
 SAMPLERS = {

@@ -13,7 +13,7 @@ from torch.utils.data import TensorDataset
 
 from recipes.benchmarks.shared import Data, duration, header, quiet_trainer, row, seconds
 from torch_unlearn import CoreSetClassifier, GeneralBBQ, LinearProbe, SelectiveSampling, UnlearningDataModule
-from torch_unlearn.store.tensors import state_digest
+from torch_unlearn.files.tensors import state_digest
 
 SHAPES = ((100_000, 512, 10), (1_000_000, 512, 10), (100_000, 2048, 1000))
 

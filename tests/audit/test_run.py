@@ -323,7 +323,7 @@ def test_a_strong_signal_and_a_pending_request_are_alerts(probe):
 
 def test_a_hundred_classes_fold_away_and_the_command_runs(tmp_path, monkeypatch, capsys):
     run = train(tmp_path, Blobs(400, classes=100), lambda: LinearProbe(None, 100), erase=False)
-    monkeypatch.setattr("torch_unlearn.cli.building.from_function", lambda name: run.build)
+    monkeypatch.setattr("torch_unlearn.checkpoint.building.from_function", lambda name: run.build)
     arguments = ["--build", "run.py:build", "--output", str(tmp_path / "a.html"), "--references", "4", "--json"]
     capsys.readouterr()
     assert main(["audit", str(run.path), *arguments]) == 0
@@ -354,8 +354,8 @@ def test_a_file_that_has_gone_reaches_the_headline(tmp_path):
 
 def test_thousands_of_requests_fold_away_but_a_pending_one_and_a_stale_file_show(probe):
     first = probe.report["evidence"]["requests"][0]
-    requests = [first | {"request": number, "reference": f"T-{number}"} for number in range(1, 5001)]
-    requests[7] |= {"done": None, "reference": HOSTILE[0]}
+    requests = [first | {"request": number, "references": [f"T-{number}"]} for number in range(1, 5001)]
+    requests[7] |= {"done": None, "references": [HOSTILE[0]]}
     files = [{"path": f"{number}.ckpt", "state": "clean"} for number in range(50)]
     files += [{"path": HOSTILE[1], "state": "stale"}]
     page = render(probe.report | {"evidence": {"date": "today", "requests": requests, "files": files}})

@@ -19,7 +19,7 @@ from torch_unlearn import (
     unlearn_checkpoint,
 )
 from torch_unlearn.checkpoint.status import status
-from torch_unlearn.store import checkpoints
+from torch_unlearn.files import checkpoints
 
 CKPT = "run/model.ckpt"
 EXPORT = "run/model.safetensors"
@@ -35,6 +35,7 @@ def build(kind, root="run"):
 
 
 def fit_and_export(kind):
+    Path("run").mkdir()
     trainer, model, data = build(kind)
     trainer.fit(model, data)
     trainer.save_checkpoint(CKPT)

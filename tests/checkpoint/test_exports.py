@@ -48,6 +48,7 @@ print(json.dumps(answers))
 
 def builder(make_model, dataset=h.vectors, **options):
     def build():
+        Path("run").mkdir(exist_ok=True)
         return h.trainer(budget=12), make_model(), UnlearningDataModule(dataset(), ledger=LEDGER, **options)
 
     return build

@@ -72,9 +72,8 @@ def test_a_network_restarts_from_the_weights_in_the_checkpoint():
     core, free, before = data.queried_indices, h.outside(data), Path(CKPT).read_bytes()
     assert not unlearn_checkpoint(CKPT, free).retrained and Path(CKPT).read_bytes() == before
     files = h.contents()
-    with pytest.raises(UnlearningError, match="pass `build`"):
-        unlearn_checkpoint(CKPT, core[:9])
-    assert unlearn_checkpoint(CKPT, core[:9], dry_run=True).retrained and verify_checkpoint(CKPT, build)
+    assert not unlearn_checkpoint(CKPT, core[:9], dry_run=True).done
+    assert unlearn_checkpoint(CKPT, core[:9], build, dry_run=True).retrained and verify_checkpoint(CKPT, build)
     assert h.contents() == files
     receipt = unlearn_checkpoint(CKPT, core[:9], build)
     fresh = h.fit(h.Net(), [h.vectors()[i] for i in core[9:]], "fresh", ids=core[9:])[1]
@@ -86,7 +85,7 @@ def test_a_network_restarts_from_the_weights_in_the_checkpoint():
 
 def test_a_network_of_another_release_is_verified_if_its_bits_agree(monkeypatch):
     h.saved(h.Net())
-    monkeypatch.setattr("torch_unlearn.store.tensors.__version__", "99")
+    monkeypatch.setattr("torch_unlearn.files.tensors.__version__", "99")
     assert verify_checkpoint(CKPT, build)
     with pytest.raises(UnlearningError, match=r"cannot compare.*and is 99"):
         verify_checkpoint(alter(CKPT, "layers.0.weight"), build)
@@ -96,15 +95,14 @@ def test_build_may_return_the_trained_objects_but_not_another_architecture():
     built = h.saved(h.Net())
     core, other = built[2].queried_indices, build()
     other[1].layers[4] = torch.nn.Linear(16, 4)
-    with pytest.raises(UnlearningError, match=r"layers\.4\.weight"):
+    with pytest.warns(UserWarning, match=r"layers\.4\.weight"):
         unlearn_checkpoint(CKPT, core[0], lambda: other)
-    with pytest.raises(UnlearningError, match="max_epochs was 2 and is 1"):
+    with pytest.warns(UserWarning, match="max_epochs was 2 and is 1"):
         unlearn_checkpoint(CKPT, core[0], lambda: build(max_epochs=1))
-    assert status(CKPT)[0]["requests"] == []
+    assert [request["done"] for request in status(CKPT)[0]["requests"]] == [None, None]
+    assert unlearn_checkpoint(CKPT, [], lambda: built).done and verify_checkpoint(CKPT, build)
     with pytest.raises(UnlearningError, match="already in use"):
         verify_checkpoint(CKPT, lambda: built)
-    unlearn_checkpoint(CKPT, core[0], lambda: built)
-    assert verify_checkpoint(CKPT, build)
 
 
 def test_a_best_checkpoint_is_replaced_by_the_new_best_in_the_old_folder():
@@ -199,7 +197,7 @@ def test_a_near_miss_is_refused_with_the_match_named(typed):
 def test_a_near_miss_of_a_position_is_named_too_and_a_generator_is_read_once():
     h.saved(budget=120)
     with pytest.raises(UnlearningError, match="but 17 is in the core"):
-        unlearn_checkpoint(CKPT, ["17.0"])
+        unlearn_checkpoint(CKPT, ids=["17.0"])
     assert unlearn_checkpoint(CKPT, (index for index in (1, 2))).removed == [1, 2]
 
 
@@ -235,20 +233,22 @@ def test_without_the_dataset_ids_are_unverified_and_with_it_checked():
 
 @pytest.mark.parametrize(
     ("fault", "cause"),
-    [("cut", "cut short"), ("foreign", "not written by"), ("newer", "format version 3"), ("pickle", "unsafe")],
+    [("cut", "cut short"), ("foreign", "not written by"), ("newer", "format version 4"), ("pickle", "unsafe")],
 )
 def test_a_bad_file_is_refused_and_left_as_it_is(fault, cause):
     core = h.saved()[2].queried_indices
     checkpoint = torch.load(CKPT, weights_only=True)
     unsafe = copy.deepcopy(checkpoint) | {"more": Path()}
-    checkpoint["torch_unlearn"]["format"] = 3
+    checkpoint["torch_unlearn"]["format"] = 4
     torch.save({"cut": checkpoint, "foreign": {"state_dict": {}}, "newer": checkpoint, "pickle": unsafe}[fault], CKPT)
     if fault == "cut":
         Path(CKPT).write_bytes(Path(CKPT).read_bytes()[:3000])
     before = h.contents()
     with pytest.raises(UnlearningError, match=cause):
         unlearn_checkpoint(CKPT, core[0])
-    assert h.contents() == before
+    # That file says whose it is, so the request is recorded.
+    changed = sorted(path.name for path, content in h.contents().items() if content != before[path])
+    assert changed == ["epoch=0-step=1.ckpt", "unlearning.sqlite"] * (fault == "pickle")
 
 
 def test_an_id_sent_as_an_index_is_pointed_to_ids():

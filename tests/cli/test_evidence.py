@@ -48,7 +48,8 @@ def test_each_state_of_a_person(run):
     data.readmit(subjects=readmitted)
     names = [erased, unused, readmitted, used, "stranger"]
     found = run("status", "run", "--subjects", *names, "--json")
-    assert found == erasure_status(CKPT, subjects=names) == erasure_status("run/served.safetensors", subjects=names)
+    for place in (CKPT, "run/served.safetensors"):
+        assert [one | {"search": found[0]["search"]} for one in erasure_status(place, subjects=names)] == found
     assert [one["state"] for one in found] == ["erased", "erased", "readmitted", "in use", "unknown"]
     assert [[entry["action"] for entry in one["requests"]] for one in found[1:]] == [
         ["forget"],
@@ -138,9 +139,6 @@ def test_a_weeks_file_gives_each_name_its_outcome_and_reference(run):
         f"def build(): return trainer(), LinearProbe(None, 3), UnlearningDataModule(vectors(), **{NAMES})\n"
     )
     command = "forget", CKPT, "--build", "job.py:build", "--file", "week.csv", "--reference", "WEEK-9", "--json"
-    Path("week.csv").write_text(f"subject,reference\n{used},T-1\n{unused.upper()},T-2\n")
-    before = h.contents("run")
-    assert f"but '{unused}' is in the dataset" in run(*command, code=2)["error"] and h.contents("run") == before
     Path("week.csv").write_text(f"subject,reference\n{used},T-1\n{unused},T-2\nnewcomer,\n")
     receipt = run(*command)
     assert receipt["done"] and [(one["name"], one["outcome"], one["reference"]) for one in receipt["outcomes"]] == [
@@ -219,6 +217,8 @@ def test_a_saved_config_loses_the_name_and_keeps_working(run, form):
     run("reselect", CKPT, "--config", saved)
     assert len(LinearProbe.load_from_checkpoint(CKPT).head.queried_ids) == 18 and not h.holders(b"bob.jones", "run")
     assert run("fit", "--config", saved, "--trainer.default_root_dir=again", "--json")["core"] == 18
+    run("fit", "--config", "mine.yaml", "--trainer.default_root_dir=later")
+    assert h.holders(b"ann.smith") == [Path("mine.yaml")]
 
 
 def test_an_audit_loses_the_name_of_a_class_that_is_a_person_and_overwrites_no_foreign_file():

@@ -142,5 +142,5 @@ def test_a_stranger_who_shares_a_word_with_a_known_name_is_no_near_miss():
 
 
 def test_names_are_checked_without_torch_or_pandas():
-    modules = "torch_unlearn.core.subjects, torch_unlearn.store.tables"
+    modules = "torch_unlearn.core.subjects, torch_unlearn.files.lists"
     assert h.python("-c", f"import sys, {modules}; print(*{{'torch', 'pandas'}} & set(sys.modules))").stdout == "\n"

@@ -176,7 +176,7 @@ def test_a_folder_takes_subjects_from_a_csv():
         ("ann,0.png", "could be any of"),
         ("ann,cat/0.png", "no subject for 'dog/0.png'"),
         ("a,cat/0.png\nb,cat/0.png", "two subjects"),
-        ("Ann,cat/0.png\nann,dog/0.png", "'Ann', 'ann', and a request for one would miss"),
+        ("Ann,cat/0.png\nann,dog/0.png", "'Ann', 'ann', which a request takes for one name"),
         ("007,cat/0.png\n7,dog/0.png", "spell the name one way"),
     ):
         table.write_text(f"subject,file\n{text}")

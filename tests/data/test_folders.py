@@ -15,7 +15,6 @@ from torch.utils.data import ConcatDataset, Dataset, Subset
 from tests import helpers as h
 from torch_unlearn import ImageFolder, LinearProbe, UnlearningDataModule, UnlearningError, vision_dataset
 from torch_unlearn.data.pixels import enable_heif, image_tensor
-from torch_unlearn.requests.screening import refuse_other_length
 
 RAMP = np.tile(np.linspace(0, 1, 32), (16, 1))
 GREY = Image.fromarray((255 * RAMP).round().astype(np.uint8))
@@ -107,13 +106,11 @@ def test_joined_folders_keep_their_labels_paths_and_subjects():
 def test_joined_folders_of_format_1_are_known_by_index_and_by_their_own_numbers():
     joined = ConcatDataset([ImageFolder(h.photos(root, each=2, seed=len(root))) for root in ("may", "june")])
     # A list of the rows gets the ids and fingerprints that format 1 gave the folders.
-    _, model, data = h.fit(dataset=list(joined), budget=5)
+    _, model, _ = h.fit(dataset=list(joined), budget=5)
     manifest = dataclasses.replace(model.record.manifest, contents=0 * model.record.manifest.contents)
-    record = dataclasses.replace(model.record, manifest=manifest)
-    with pytest.raises(UnlearningError, match=r"ids=range\(12\)"):
-        refuse_other_length(data.index.ledger, record, UnlearningDataModule(joined).source.dataset_ids)
+    with pytest.raises(UnlearningError, match="missing"):
+        UnlearningDataModule(joined).source.check_core(manifest)
     by_index = UnlearningDataModule(joined, ids=range(12)).source
-    assert refuse_other_length(data.index.ledger, record, by_index.dataset_ids) == 12
     by_index.check_core(manifest)
 
 

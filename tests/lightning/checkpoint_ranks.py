@@ -14,7 +14,7 @@ from torch_unlearn import (
     verify_checkpoint,
 )
 from torch_unlearn.cli.main import main
-from torch_unlearn.store.checkpoints import open_checkpoint
+from torch_unlearn.files.checkpoints import open_checkpoint
 
 DDP = {"strategy": "ddp", "devices": 2}
 CONFIG = """

@@ -16,6 +16,7 @@ def builder(model=h.Net, callbacks=list, rows=None, root="run", options=None, **
     """A `build`. `model` and `callbacks` are called for new objects."""
 
     def build():
+        Path(root).mkdir(parents=True, exist_ok=True)
         settings = {"batch_size": 8, "ledger": Path(root, "unlearning.sqlite")} | data_options
         data = UnlearningDataModule(h.vectors() if rows is None else rows, **settings)
         return h.trainer(root, callbacks=callbacks(), **options or {}), model(), data

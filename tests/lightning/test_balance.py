@@ -54,11 +54,11 @@ def test_laws_1_and_2_hold_to_the_bit():
     assert h.same(model, h.fit_survivors(data, h.Net(), **options)[1])
 
 
-def test_a_retraining_without_the_runs_balance_is_refused():
+def test_a_retraining_without_the_runs_balance_is_ruled_out():
     data = h.saved(h.Net(), balance=True)[2]
     built = h.trainer(), h.Net(), UnlearningDataModule(h.vectors(), batch_size=8)
-    with pytest.raises(UnlearningError, match="balance was True and is False"):
-        unlearn_checkpoint("run/model.ckpt", data.queried_indices[:1], lambda: built)
+    with pytest.warns(UserWarning, match="balance was True and is False"):
+        assert not unlearn_checkpoint("run/model.ckpt", data.queried_indices[:1], lambda: built).retrained
 
 
 @pytest.mark.parametrize(

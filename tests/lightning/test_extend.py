@@ -62,6 +62,7 @@ def named(places, ids=IDS):
 
 def builder(places, make_model=LinearProbe, root="run", budget=0.3, **names):
     def build():
+        Path(root).mkdir(exist_ok=True)
         ledger = Path(root, "unlearning.sqlite")
         data = UnlearningDataModule(Subset(ROWS, places), ledger=ledger, batch_size=8, **named(places) | names)
         return h.trainer(root, budget, max_epochs=1), make_model(), data
@@ -186,7 +187,7 @@ def test_positions_go_on_where_the_old_data_ended():
 def test_a_position_that_was_erased_unread_cannot_come_back_as_new_data():
     _, _, data = h.saved(dataset=Subset(ROWS, week(0)), budget=0.5)
     unlearn_checkpoint(CKPT, h.outside(data))
-    with pytest.raises(UnlearningError, match="known by position"):
+    with pytest.raises(UnlearningError, match="in another order"):
         data.extend(Subset(ROWS, week(0)[::-1]))
 
 

@@ -1,7 +1,6 @@
 """A refusal has changed nothing, a failure after the first change is pending, and neither passes for success."""
 
 import logging
-import os
 import signal
 import threading
 from pathlib import Path
@@ -13,7 +12,6 @@ from tests.lightning import kit
 from torch_unlearn import PendingError, UnlearningError, reselect_checkpoint, unlearn_checkpoint, verify_checkpoint
 from torch_unlearn.checkpoint.status import status
 from torch_unlearn.cli.main import main
-from torch_unlearn.store.lock import locked
 
 BUILD = kit.builder(callbacks=lambda: [kit.AtStep()])
 SIGNALS = [signal.SIGTERM, signal.SIGINT]
@@ -125,12 +123,13 @@ def test_a_verification_can_say_no_and_changes_no_file():
     assert before == h.contents()
 
 
-def test_a_wait_for_the_lock_names_its_holder(caplog):
+def test_a_wait_for_the_lock_is_announced(caplog, monkeypatch):
+    monkeypatch.setattr("torch_unlearn.ledger.database._PATIENCE_SECONDS", 0.01)
     _, _, data = h.fit()
     is_held, is_named = threading.Event(), threading.Event()
 
     def hold():
-        with locked(Path("run/unlearning.sqlite").resolve()):
+        with data.found_ledger.lock():
             is_held.set()
             is_named.wait(30)
 
@@ -142,4 +141,4 @@ def test_a_wait_for_the_lock_names_its_holder(caplog):
     receipt = data.unlearn(data.queried_ids[0])
     holder.join()
     logging.getLogger("torch_unlearn").removeHandler(listener)
-    assert receipt.done and f"held by process {os.getpid()}" in caplog.text
+    assert receipt.done and "Waiting for" in caplog.text

@@ -103,7 +103,7 @@ def test_law_4_nobody_comes_back(by, seed, picks):
 
 @by
 @law
-@given(seeds, picks, st.sampled_from([str.upper, lambda name: f"{name} ", lambda name: None, lambda name: 2.5]))
+@given(seeds, picks, st.sampled_from([lambda name: None, lambda name: 2.5, lambda name: True]))
 def test_law_5_a_refusal_changes_nothing(by, seed, picks, spoil):
     crowd, root = Crowd(seed), tempfile.mkdtemp()
     _, model, data = crowd.fit(root=root)

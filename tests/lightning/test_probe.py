@@ -85,9 +85,8 @@ def test_law_4_nobody_comes_back(request, seed):
     _, _, data = h.fit(root=root)
     data.unlearn(request)
     data.reselect()
-    rows = h.Watched(h.vectors())
-    _, _, rerun = h.fit(dataset=rows, root=root, name="TensorDataset", options=options)
-    assert not {*data.queried_ids, *rerun.queried_ids, *rows.reads} & set(request)
+    _, _, rerun = h.fit(root=root, options=options)
+    assert not {*data.queried_ids, *rerun.queried_ids} & set(request)
 
 
 @law
@@ -139,7 +138,7 @@ def test_indices_come_in_any_form(form):
         ({"indices": np.arange(120) % 2}, "mask"),
         ({"ids": ["nobody"]}, "no id 'nobody'"),
         ({"ids": ["IMG_0007.JPG"]}, "'img_0007.jpg' is in the"),
-        ({"subjects": ["007"]}, "but 7 is in the"),
+        ({"subjects": ["img_0007.jpg"]}, "but an id is"),
     ],
 )
 def test_bad_requests_name_their_cause(arguments, cause):

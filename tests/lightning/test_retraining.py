@@ -208,6 +208,7 @@ def test_files_can_be_removed_from_an_image_folder():
             forget(ids=cats)
     unlearn_checkpoint("run/model.ckpt", ids=[*cats, missing, changed], build=build)
     Path("pets", changed).unlink()
+    Path("fresh").mkdir()
     trainer, fresh, data = build("fresh", classes=[None, "dog", "eel"], ledger="fresh/unlearning.sqlite")
     trainer.fit(fresh, data)
     assert h.same(h.weights("run/model.ckpt"), fresh)

@@ -77,7 +77,7 @@ def test_the_weights_of_a_retraining_are_known_too_and_only_to_their_ledger():
 
 
 def test_weights_that_an_earlier_release_trained_in_another_process_are_known():
-    shutil.copytree(h.REPO / "tests/store/format1", "run")
+    shutil.copytree(h.REPO / "tests/files/format1", "run")
     people = {"ids": h.names(), "subjects": [index // 2 for index in range(120)], "name": "people"}
     with pytest.raises(UnlearningError, match="already trained"):
         h.fit(loaded(h.weights("run/network.ckpt")), **people)

@@ -1,6 +1,7 @@
 """Validation and test examples have owners too, and those that steer a fit count as used."""
 
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 import torch
@@ -55,10 +56,9 @@ def test_erasing_someone_who_only_steered_equals_a_fit_without_them(how):
 
 def test_a_file_is_retrained_for_someone_who_only_steered():
     kit.train(build := steered("stopping"))
-    before = h.contents()
-    with pytest.raises(UnlearningError, match="pass `build`"):
-        unlearn_checkpoint(kit.PATH, subjects="vera")
-    assert before == h.contents()
+    before = Path(kit.PATH).read_bytes()
+    with pytest.warns(UserWarning, match="must be trained again"):
+        assert not unlearn_checkpoint(kit.PATH, subjects="vera").done and Path(kit.PATH).read_bytes() == before
     assert unlearn_checkpoint(kit.PATH, subjects="vera", build=build).retrained and verify_checkpoint(kit.PATH, build)
     fresh = kit.train(steered("stopping", VALIDATION[8:], VALIDATORS[8:], root="fresh"), "fresh/model.ckpt")[1]
     assert h.same(h.weights(kit.PATH), fresh)

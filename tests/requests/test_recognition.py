@@ -3,6 +3,7 @@
 import shutil
 from pathlib import Path
 
+import datasets
 import numpy as np
 import pytest
 import torch
@@ -16,6 +17,7 @@ from torch_unlearn import (
     UnlearningError,
     erasure_status,
     export_checkpoint,
+    record_request,
     unlearn_checkpoint,
 )
 from torch_unlearn.cli.main import main
@@ -109,19 +111,35 @@ def test_a_run_of_which_only_an_export_is_left_keeps_a_request_pending():
 def test_ids_may_be_added_after_an_erasure_by_index(ids, is_live):
     data = h.saved()[2]
     assert (data.unlearn(range(50)) if is_live else unlearn_checkpoint("run/model.ckpt", range(50))).done
-    assert left_out(keep_all("second", ids=ids)) == list(range(50))
+    assert left_out(keep_all("second", ids=ids)) == list(range(50)) and main(["status", "run"]) == 0
 
 
-@pytest.mark.parametrize("kind", ["ids", "subjects"])
-def test_names_that_were_erased_unread_may_change_only_once_the_dataset_has_been_seen(kind):
-    names = {"ids": h.names(), "subjects": [f"person{index}" for index in range(120)]}
-    data = h.saved(**names)[2]
-    (outside,), renamed = h.outside(data), names | {kind: [f"new{index}" for index in range(120)]}
-    assert unlearn_checkpoint("run/model.ckpt", **{kind: names[kind][outside]}).done
-    with pytest.raises(UnlearningError, match=f"under other {kind}"):
-        h.fit(**renamed)
-    assert data.unlearn(**{kind: names[kind][outside]}).done
-    assert left_out(keep_all("second", **renamed)) == [outside]
+def test_ids_that_were_erased_unread_may_change_only_once_the_dataset_has_been_seen():
+    data = h.saved(ids=h.names())[2]
+    (outside,), renamed = h.outside(data), [f"new{index}" for index in range(120)]
+    assert unlearn_checkpoint("run/model.ckpt", ids=h.names()[outside]).done
+    with pytest.raises(UnlearningError, match="by other ids"):
+        h.fit(ids=renamed)
+    assert data.unlearn([]).done
+    assert left_out(keep_all("second", ids=renamed)) == [outside]
+
+
+def test_an_unread_id_that_its_dataset_no_longer_has_is_gone():
+    data = h.saved(ids=h.names())[2]
+    (outside,) = h.outside(data)
+    unlearn_checkpoint("run/model.ckpt", ids=h.names()[outside])
+    rest = [index for index in range(120) if index != outside]
+    data.reselect(Subset(h.vectors(), rest), ids=[h.names()[index] for index in rest])
+    assert left_out(keep_all("second", Subset(h.vectors(), rest), ids=[f"new{index}" for index in rest])) == []
+
+
+def test_an_unread_id_keeps_a_run_with_other_ids_pending_until_the_dataset_is_given():
+    keep_all("other", ids=[f"other{index}" for index in range(120)])
+    data = h.saved(ids=h.names())[2]
+    (outside,) = h.outside(data)
+    (reason,) = unlearn_checkpoint("run/model.ckpt", ids=h.names()[outside]).pending
+    assert "other.ckpt may hold" in reason and len(core_of("other")) == 120
+    assert data.unlearn([]).done and f"other{outside}" not in core_of("other") and len(core_of("other")) == 119
 
 
 def test_changed_ids_leave_out_the_example_and_not_its_old_number():
@@ -139,15 +157,14 @@ def test_a_request_reaches_every_fold_and_no_fold_is_refused():
     assert [folds[2][index] for index in left_out(keep_all("fold2", Subset(h.vectors(), folds[2])))] == [50]
 
 
-def test_a_person_is_not_reported_as_gone_while_a_disjoint_half_has_that_name():
-    for half in (0, 1):
-        keep_all(f"half{half}", Subset(h.vectors(), range(half, 120, 2)), subjects=OWNERS[half::2])
-    before = Path("run/half1.ckpt").read_bytes()
-    (reason,) = unlearn_checkpoint("run/half0.ckpt", subjects="person0").pending
-    assert "half1.ckpt may hold" in reason and Path("run/half1.ckpt").read_bytes() == before
-    assert unlearn_checkpoint("run/half0.ckpt", [59]).done
-    assert unlearn_checkpoint("run/half1.ckpt", subjects="person0").done and core_of("half1") == list(range(3, 60))
-    assert erasure_status("run", subjects="person0")[0]["state"] == "erased"
+@pytest.mark.parametrize("subjects", [OWNERS, [1000 + index // 6 for index in range(120)]])
+def test_a_subject_is_one_person_in_every_dataset(subjects):
+    for seed, name in enumerate(("churn", "fraud")):
+        keep_all(name, h.vectors(seed=seed), subjects=subjects, name=name)
+    assert unlearn_checkpoint("run/churn.ckpt", subjects=subjects[0]).done
+    assert core_of("churn") == core_of("fraud") == list(range(6, 120))
+    assert left_out(keep_all("next", h.vectors(seed=2), subjects=subjects[::-1])) == list(range(114, 120))
+    assert erasure_status("run", subjects=subjects[0])[0]["state"] == "erased"
 
 
 def test_an_erased_example_is_left_out_of_the_test_set_that_it_moves_to():
@@ -164,18 +181,69 @@ def test_another_transform_changes_nothing():
     assert second.unlearn([8]).done and core_of("first") == core_of("second")
 
 
-def test_preprocessing_that_hides_the_content_leaves_a_doubt_until_the_user_decides():
+def test_data_with_nothing_in_common_is_left_alone():
     inputs, labels = h.blobs()
-    first = keep_all("first")
-    keep_all("second", TensorDataset(2 * inputs, labels))
-    before = Path("run/second.ckpt").read_bytes()
-    assert "second.ckpt may hold" in first.unlearn([7, 8]).pending[0]
-    assert Path("run/second.ckpt").read_bytes() == before
-    assert left_out(keep_all("third", TensorDataset(2 * inputs, labels))) == [7, 8]
-    # Example 7 is the same there, and example 8 is not.
-    assert unlearn_checkpoint("run/second.ckpt", [7]).done and main(["readmit", "run/second.ckpt", "--ids", "8"]) == 0
-    assert first.unlearn([]).done and 8 in core_of("second") and 8 not in core_of("first")
-    assert left_out(keep_all("fourth")) == [7, 8]
+    first = keep_all("first", ids=h.names())
+    keep_all("second", TensorDataset(2 * inputs, labels), ids=h.names())
+    assert first.unlearn([7, 8]).done and core_of("second") == h.names()
+    assert left_out(keep_all("third", TensorDataset(2 * inputs, labels), ids=h.names())) == []
+
+
+class Jointly(Scaled):
+    """Preprocessing in `transforms`, as torchvision's datasets for segmentation and detection have it."""
+
+    def __init__(self, factor):
+        super().__init__(1)
+        self.transform, self.transforms = None, lambda inputs, label: (inputs * factor, label)
+
+    def __getitem__(self, index):
+        return self.transforms(*TensorDataset.__getitem__(self, index))
+
+
+def hugging_face(factor):
+    inputs, labels = h.blobs()
+    rows = datasets.Dataset.from_dict({"values": inputs.tolist(), "label": labels.tolist()})
+    return rows.with_transform(lambda batch: {"x": factor * torch.tensor(batch["values"]), "label": batch["label"]})
+
+
+@pytest.mark.parametrize("make", [Jointly, hugging_face])
+def test_content_is_the_input_before_any_transform(make):
+    keep_all("first", make(1)).unlearn([7])
+    assert left_out(keep_all("second", Subset(make(2), range(119, -1, -1)))) == [112]
+
+
+@pytest.mark.parametrize("ids", [None, h.names()])
+def test_equal_rows_take_nobody_else(ids):
+    inputs, labels = h.blobs(6)
+    coarse = TensorDataset(inputs.repeat(20, 1), labels.repeat(20))
+    keep_all("other", coarse, ids=ids, subjects=OWNERS)
+    assert keep_all("first", coarse, ids=ids, subjects=OWNERS).unlearn(subjects=["person0", "person1"]).done
+    assert len(core_of("other")) == len(core_of("first")) == 108
+    # Their rows are deleted, and others with the same contents move up to their positions.
+    rest = keep_all("second", Subset(coarse, range(12, 120)), ids=ids and ids[12:], subjects=OWNERS[12:])
+    assert left_out(rest) == []
+
+
+@pytest.mark.parametrize("has_repeats", [False, True])
+def test_another_persons_exact_copy_goes_only_from_a_table_without_equal_rows(has_repeats):
+    keep_all("first", subjects=OWNERS).unlearn(subjects="person0")
+    rows = [0, *range(60, 70), *[60] * has_repeats]
+    later = keep_all("second", Subset(h.vectors(), rows), ids=h.names(len(rows)), subjects=["bo"] * len(rows))
+    assert left_out(later) == ([] if has_repeats else [0])
+
+
+def test_a_position_counts_only_until_its_content_has_been_read():
+    keep_all("first").unlearn([7])
+    inputs, labels = h.blobs()
+    inputs[7] += 1
+    assert left_out(keep_all("second", TensorDataset(inputs, labels))) == []
+
+
+def test_an_id_stays_out_when_its_example_is_edited():
+    keep_all("first", ids=h.names()).unlearn([7])
+    inputs, labels = h.blobs()
+    inputs[7] += 1
+    assert left_out(keep_all("second", TensorDataset(inputs, labels), ids=h.names())) == [7]
 
 
 def test_a_name_that_the_user_gave_needs_no_confirmation():
@@ -191,7 +259,7 @@ def test_a_name_that_the_user_gave_needs_no_confirmation():
 def test_unrelated_data_with_the_same_numbers_is_left_alone(ids, is_live):
     def unrelated(name):
         inputs, labels = h.blobs(seed=1)
-        return keep_all(name, TensorDataset(inputs.flip(0), labels.flip(0)), ids=ids, subjects=list(range(120)))
+        return keep_all(name, TensorDataset(inputs.flip(0), labels.flip(0)), ids=ids, subjects=list(range(200, 320)))
 
     unrelated("unrelated")
     data, before = keep_all("own", ids=ids, subjects=list(range(120))), Path("run/unrelated.ckpt").read_bytes()
@@ -209,22 +277,30 @@ def test_a_copy_in_the_core_survives_and_is_named(is_in_core):
     receipt = data.unlearn([(copy + 120) % 240])
     assert receipt.done and receipt.copies == [copy] and copy in core_of("model")
     assert not data.unlearn([]).retrained
-    assert left_out(h.fit(dataset=data.train_dataset, budget=240)[2]) == [copy % 120, copy % 120 + 120]
+    assert left_out(h.fit(dataset=data.train_dataset, budget=240)[2]) == [(copy + 120) % 240]
 
 
 @pytest.mark.parametrize("spell", [str.upper, "\u200b{}".format, '"{}"'.format, "• {}".format])
-@pytest.mark.parametrize("kind", ["ids", "subjects"])
-def test_a_misspelt_name_is_refused_if_it_can_be_checked_and_else_stays_out(spell, kind):
-    names = {"ids": h.names(), "subjects": [f"person{index}" for index in range(120)]}
-    data = h.saved(**names)[2]
-    inside, (outside,), before = data.queried_indices[0], h.outside(data), h.contents()
-    with pytest.raises(UnlearningError, match=f"'{names[kind][inside]}' is in the core"):
-        unlearn_checkpoint("run/model.ckpt", **{kind: [spell(names[kind][inside])]})
-    with pytest.raises(UnlearningError, match=f"'{names[kind][outside]}' is in the dataset"):
-        data.unlearn(**{kind: [spell(names[kind][outside])]})
+def test_a_misspelt_id_is_refused_if_it_can_be_checked_and_else_stays_out(spell):
+    data = h.saved(ids=h.names())[2]
+    inside, outside, before = h.names()[data.queried_indices[0]], h.names()[h.outside(data)[0]], h.contents()
+    with pytest.raises(UnlearningError, match=f"'{inside}' is in the core"):
+        unlearn_checkpoint("run/model.ckpt", ids=[spell(inside)])
+    with pytest.raises(UnlearningError, match=f"'{outside}' is in the dataset"):
+        data.unlearn(ids=[spell(outside)])
+    with pytest.raises(UnlearningError, match="a core has it in another spelling"):
+        record_request("run", ids=[spell(inside)])
     assert h.contents() == before
-    assert unlearn_checkpoint("run/model.ckpt", **{kind: [spell(names[kind][outside])]}).done
-    assert left_out(keep_all("second", **names)) == [outside]
+    assert unlearn_checkpoint("run/model.ckpt", ids=[spell(outside)]).done
+    assert left_out(keep_all("second", ids=h.names())) == [h.names().index(outside)]
+
+
+@pytest.mark.parametrize("spell", [str.upper, "\u200b{}".format, '"{}"'.format, "• {}".format])
+def test_every_spelling_of_a_subject_is_the_same_person(spell):
+    keep_all("first", subjects=OWNERS)
+    assert unlearn_checkpoint("run/first.ckpt", subjects=[spell("person0")]).removed == list(range(6))
+    respelt = [name.title() for name in OWNERS]
+    assert left_out(keep_all("second", h.vectors(seed=1), subjects=respelt)) == list(range(6))
 
 
 @pytest.mark.parametrize("is_live", [True, False])

@@ -14,6 +14,7 @@ OWNERS = [f"person{index // 6}" for index in range(120)]
 
 
 def test_a_chosen_ledger_is_the_only_one_and_can_be_named_after_it_has_moved():
+    Path("vault").mkdir()
     _, _, data = h.saved(ledger="vault/erased.sqlite")
     first, second, third = data.queried_indices[:3]
     assert data.unlearn(first).done

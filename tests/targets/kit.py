@@ -1,6 +1,7 @@
 """Small texts, and a network that learns whatever it is given."""
 
 import random
+from pathlib import Path
 
 import lightning.pytorch as L
 import torch
@@ -44,6 +45,7 @@ def build(model, rows, sampler, root="run", select=None, **data_options):
     trainer = L.Trainer(
         callbacks=[callback], max_epochs=1, default_root_dir=root, enable_checkpointing=False, **h.QUIET
     )
+    Path(root).mkdir(exist_ok=True)
     return trainer, model, UnlearningDataModule(rows, ledger=f"{root}/unlearning.sqlite", **data_options)
 
 

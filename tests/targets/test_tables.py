@@ -127,7 +127,10 @@ def test_a_hugging_face_dataset_keeps_its_ids_subjects_and_class_names(view):
 def test_a_person_who_was_erased_by_number_stays_out_under_their_name():
     rows = hugging_face()
     first = rows.select(range(20))
-    kit.fit(LinearProbe(), first, Uniform(1.0), ids="id", subjects=first["owner"][:])[2].unlearn(subjects=[0])
+    data = kit.fit(LinearProbe(), first, Uniform(1.0), ids="id", subjects=first["owner"][:])[2]
+    data.unlearn(subjects=[0])
+    # Version 0.2.0 knew a ClassLabel's subjects by their numbers.
+    data.found_ledger.change("UPDATE ledger SET old_requests = 1")
     assert kit.fit(LinearProbe(), rows, Uniform(1.0), ids="id", subjects="owner")[2].queried_ids == h.names(30)[1::2]
 
 

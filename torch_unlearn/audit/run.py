@@ -26,12 +26,12 @@ from torch_unlearn.core.limits import check_count
 from torch_unlearn.core.receipt import Capacity
 from torch_unlearn.data.seeding import isolated
 from torch_unlearn.errors import UnlearningError
+from torch_unlearn.files import disk
+from torch_unlearn.files.checkpoints import load
+from torch_unlearn.files.disk import PathLike
+from torch_unlearn.files.documents import refuse_foreign, write_document
+from torch_unlearn.files.tensors import state_digest
 from torch_unlearn.requests.learner import CannotCompare
-from torch_unlearn.store import files
-from torch_unlearn.store.checkpoints import load
-from torch_unlearn.store.documents import refuse_foreign, write_document
-from torch_unlearn.store.files import PathLike
-from torch_unlearn.store.tensors import state_digest
 
 _PROBE_STEPS, _NETWORK_STEPS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8), (0.4, 0.8)
 _PROBE_ROUNDS, _NETWORK_ROUNDS = 3, 1
@@ -80,14 +80,14 @@ def audit_checkpoint(
     check_count(seed, "The seed", least=0)
     page = _check_output(output)
     opened = Opened.at(path, ledger)
-    index = opened.index
+    own_ledger = opened.ledger
     opened.refuse_stale()
-    evidence = _evidence(opened.path, index.ledger.path)
+    evidence = _evidence(opened.path, own_ledger.path)
     progress = progress and sys.stderr.isatty()
     rounds = rounds or (_PROBE_ROUNDS if opened.record.probe else _NETWORK_ROUNDS)
     with isolated(), _quiet(), restore_run(opened, _in_one_process(build), writes=False) as run:
         verification = _verify(opened, build)
-        survivors = read_survivors(run, index, progress)
+        survivors = read_survivors(run, own_ledger, progress)
         report = {
             "evidence": evidence,
             "run": _describe(opened, survivors, type(run.model).__name__, evidence["requests"]),
@@ -99,9 +99,9 @@ def audit_checkpoint(
     report = {"generator": "torch_unlearn", "conclusion": conclude(report)} | report
     has_names = any(survivors.names)
     write_document(
-        index, page.with_suffix(".json"), json.dumps(report, indent=1, allow_nan=False), opened.record, has_names
+        own_ledger, page.with_suffix(".json"), json.dumps(report, indent=1, allow_nan=False), opened.record, has_names
     )
-    write_document(index, page, render(report), opened.record, has_names)
+    write_document(own_ledger, page, render(report), opened.record, has_names)
     return report
 
 
@@ -113,7 +113,7 @@ def _in_one_process(build: Build) -> Built:
 
 
 def _check_output(output: PathLike) -> Path:
-    page = files.locate(output)
+    page = disk.locate(output)
     if page.suffix.lower() not in (".html", ".htm") or page.is_dir() or page.with_suffix(".json").is_dir():
         raise UnlearningError(f"The output {page} cannot be an HTML page with its JSON beside it. Name a .html file.")
     if not page.parent.is_dir():
@@ -143,7 +143,7 @@ def _evidence(checkpoint: Path, ledger: Path) -> dict[str, Any]:
     """The date, the requests and the files. Of a receipt only the counts are taken, so no id or subject is."""
     (found,) = status(checkpoint, ledger)
     requests = [
-        {field: request.get(field) for field in ("request", "time", "action", "reference", "done")}
+        {field: request.get(field) for field in ("request", "time", "action", "reference", "references", "done")}
         | {field: count for field, count in request.items() if type(count) is int}
         for request in found["requests"]
     ]
@@ -156,7 +156,7 @@ def _evidence(checkpoint: Path, ledger: Path) -> dict[str, Any]:
 
 def _verify(opened: Opened, build: Build) -> dict[str, Any]:
     try:
-        return {"result": verify_checkpoint(opened.path, build, ledger=opened.index.ledger.path), "reason": None}
+        return {"result": verify_checkpoint(opened.path, build, ledger=opened.ledger.path), "reason": None}
     except CannotCompare as error:
         return {"result": "cannot compare", "reason": error.reason}
 

@@ -16,11 +16,11 @@ from torch_unlearn.data.encoders import eval_mode
 from torch_unlearn.data.keys import places
 from torch_unlearn.data.source import Source
 from torch_unlearn.errors import UnlearningError
+from torch_unlearn.files.record import DIGEST_SIZE, Manifest, RunRecord
 from torch_unlearn.lightning import _compat
 from torch_unlearn.lightning.learner import NetworkLearner
 from torch_unlearn.requests.learner import CoreRows
 from torch_unlearn.requests.probe import ProbeLearner
-from torch_unlearn.store.record import DIGEST_SIZE, Manifest, RunRecord
 
 _BLOCK = 4096
 
@@ -38,7 +38,7 @@ class ProbeSimulation:
         self.pool, self.classes, self.held_out = pool, classes, held_out
         unread = np.zeros((len(pool), DIGEST_SIZE), np.uint8)
         manifest = Manifest(pool.ids, None, unread, pool.labels.cpu().numpy(), unread, None, {})
-        self.everyone = RunRecord(manifest, "", 0, 0, len(pool), "", "", False, True, 0, classes)
+        self.everyone = RunRecord(manifest, "", 0, 0, len(pool), "", False, False, True, 0, classes)
         self.learner = ProbeLearner(CoreSetClassifier(head=head).to(pool.device), self.everyone, device=pool.device)
         self._core: Positions = np.arange(0)
 

@@ -18,15 +18,15 @@ from torch_unlearn.data.classes import Classes, Numbering
 from torch_unlearn.data.embedding import Embedded, embed
 from torch_unlearn.data.source import Source
 from torch_unlearn.errors import UnlearningError
+from torch_unlearn.files import tracking
+from torch_unlearn.files.record import NO_EXAMPLES, Manifest
+from torch_unlearn.ledger.ledger import Ledger
 from torch_unlearn.lightning import preflight
 from torch_unlearn.lightning.learner import NetworkLearner
 from torch_unlearn.lightning.run import Run
 from torch_unlearn.lightning.sampling import sampling_of
 from torch_unlearn.lightning.selection import head_of
 from torch_unlearn.lightning.targets import number_targets, selection_encoder, takes_any_target
-from torch_unlearn.requests.screening import refuse_other_length
-from torch_unlearn.store.index import FileIndex
-from torch_unlearn.store.record import NO_EXAMPLES, Manifest
 
 _FEWEST_SURVIVORS = 10
 
@@ -48,10 +48,10 @@ class Survivors:
     tested_on: str | None
 
 
-def read_survivors(run: Run, index: FileIndex, progress: bool) -> Survivors:
+def read_survivors(run: Run, ledger: Ledger, progress: bool) -> Survivors:
     """Embed the examples that were not erased, and set up the run's sampler and model to simulate on them."""
     source, record, device = run.data.source, run.current, exact_device(run.trainer.strategy.root_device)
-    indices = _indices(run, index)
+    indices = _indices(run, ledger)
     ids, owners = [source.dataset_ids.ids[index] for index in indices], source.dataset_ids.subjects
     subjects = None if owners is None else [owners[index] for index in indices]
     sampler = _frozen_sampler(run, len(indices), subjects)
@@ -81,11 +81,16 @@ def read_survivors(run: Run, index: FileIndex, progress: bool) -> Survivors:
     return Survivors(lab, core, [*(classes or ()), *[None] * count][:count], tested_on)
 
 
-def _indices(run: Run, index: FileIndex) -> list[int]:
+def _indices(run: Run, ledger: Ledger) -> list[int]:
     """The indices of the surviving examples, in the order of their ids."""
     source, record = run.data.source, run.current
     # In a dataset that has shifted, an erased example may stand at a surviving index, so this comes before any read.
-    refuse_other_length(index.ledger, record, source.dataset_ids)
+    size, now = tracking.dataset_of(ledger, record).size, source.dataset_ids
+    if now.positional and (not record.positional or size not in (None, len(now.ids))):
+        raise UnlearningError(
+            f"This dataset's ids are the positions of its {len(now.ids):,} examples, and the run's are not. Pass `ids` "
+            "that give each example the id or the index that it had."
+        )
     if source.dataset_ids.subjects is None and record.manifest.subjects is not None:
         raise UnlearningError("The run has subjects and this dataset has none. Pass `subjects` to the DataModule.")
     source.check_core(record.manifest)

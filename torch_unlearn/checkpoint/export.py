@@ -4,13 +4,14 @@ from pathlib import Path
 
 from torch_unlearn.checkpoint.opening import Build, Opened
 from torch_unlearn.errors import UnlearningError
-from torch_unlearn.store import files
-from torch_unlearn.store.checkpoints import open_checkpoint
-from torch_unlearn.store.containers import SAFETENSORS, SUFFIXES
-from torch_unlearn.store.exports import Graph, write_export
-from torch_unlearn.store.files import PathLike
-from torch_unlearn.store.headers import read_header
-from torch_unlearn.store.survey import Survey
+from torch_unlearn.files import disk, tracking
+from torch_unlearn.files.checkpoints import open_checkpoint
+from torch_unlearn.files.containers import SAFETENSORS, SUFFIXES
+from torch_unlearn.files.disk import PathLike
+from torch_unlearn.files.exports import Graph, write_export
+from torch_unlearn.files.headers import read_header
+from torch_unlearn.files.search import locked_search
+from torch_unlearn.files.walk import Walk
 
 
 def export_checkpoint(
@@ -36,7 +37,7 @@ def export_checkpoint(
         >>> export_checkpoint("model.ckpt", "model.onnx", build)
         >>> onnxruntime.InferenceSession("model.onnx").run(None, {"inputs": images})
     """
-    opened, output = Opened.at(path, ledger), files.locate(output).resolve()
+    opened, output = Opened.at(path, ledger), disk.locate(output).resolve()
     if output.suffix not in SUFFIXES or output.is_dir():
         raise UnlearningError(
             f"An export's name ends in .onnx, .pt2 or .safetensors, and {output} is not such a file. Choose another."
@@ -44,11 +45,10 @@ def export_checkpoint(
     _refuse_foreign(output)
     opened.refuse_stale()
     graph = None if output.suffix == SAFETENSORS else _graph(opened, output.suffix, build)
-    with opened.locked() as index:
-        opened.refuse_stale()
-        survey = Survey(index, (opened.path, opened.header))
-        survey.save()
-        write_export(index, output, open_checkpoint(opened.path), graph, is_top_k=survey.present[opened.path].is_top_k)
+    with locked_search(opened.ledger, opened.path, Walk()) as found:
+        model, source = open_checkpoint(opened.path), found.at(opened.path)
+        tracking.refuse_stale(opened.ledger, model.record, opened.path)
+        write_export(opened.ledger, output, model, graph, is_top_k=bool(source and source.is_top_k))
     return output
 
 

@@ -1,16 +1,52 @@
-"""Requests against a checkpoint file. torch and Lightning are imported only once a model must change."""
+"""Requests to a project or a checkpoint. torch and Lightning are imported only once a model must change."""
 
 import contextlib
+import warnings
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from torch_unlearn.checkpoint.opening import Build, Opened
 from torch_unlearn.core.receipt import Receipt
+from torch_unlearn.errors import explain
+from torch_unlearn.files.disk import PathLike
 from torch_unlearn.requests.driver import Driver
 from torch_unlearn.requests.learner import Learner
-from torch_unlearn.requests.parse import Reference
-from torch_unlearn.store.files import PathLike
-from torch_unlearn.store.record import RunRecord
+from torch_unlearn.requests.plan import Means
+from torch_unlearn.requests.request import Names, Reference
+
+
+def record_request(
+    project: PathLike = ".",
+    *,
+    subjects: Any = None,
+    ids: Any = None,
+    reference: Reference = None,
+    ledger: PathLike | None = None,
+) -> Receipt:
+    """Record that some people or examples are erased, and do what needs no model's code.
+
+    From then on no new fit uses them, and the library loads no model that has them. `apply_requests` does the rest.
+
+    Args:
+        project: The project's folder, or a checkpoint of it.
+        subjects: People, all of whose examples are to go from every model.
+        ids: Ids of examples. Where the project's runs have different ids, pass a checkpoint of the one that is meant.
+        reference: Your ticket's number, or a mapping from names to their own. The ledger keeps it in clear.
+        ledger: The ledger's path, if it is neither pinned in pyproject.toml nor in the project.
+
+    Returns:
+        A receipt. It is not `done` while a file still holds an erased example.
+
+    Raises:
+        PendingError: If the request was recorded and a file could not be written.
+        UnlearningError: If there is no ledger, or every name is doubtful. That changes nothing.
+
+    Example:
+        >>> record_request(".", subjects=["ann"], reference="TICKET-17").request
+        1
+    """
+    return send(Opened.anything(project, ledger), Names(None, ids, subjects, reference), None, Means())
 
 
 def unlearn_checkpoint(
@@ -30,20 +66,20 @@ def unlearn_checkpoint(
     An empty request finishes whatever is pending. If `build` gives a `ddp` Trainer, every rank must make the call.
 
     Args:
-        path: Any checkpoint of the run.
+        path: Any checkpoint of the run, or the project's folder. There, `build` is that of the newest run in its root.
         indices: Indices in the training set.
-        build: Returns (trainer, model, data) as the run had them. It is needed to retrain a model other than a
-            `LinearProbe`, and to update an ONNX or `torch.export` file. Whenever it is given,
-            every name is checked against its dataset.
+        build: Returns (trainer, model, data) as the run had them. Without it, a model other than a
+            `LinearProbe`, and an ONNX or `torch.export` file, stay pending until `apply_requests`. Whenever it is
+            given, every name is checked against its dataset.
         ids: Ids of examples.
         subjects: People, all of whose examples are to go.
         reference: Your ticket's number, or a mapping from names to their own. The ledger keeps it in clear.
         ledger: The ledger's path, if it has moved apart from the checkpoint.
-        purge: Delete other runs' stale files where they cannot be updated.
+        purge: Delete the stale files that cannot be updated, other programs' too.
         dry_run: Say what would happen, and change nothing.
 
     Returns:
-        A receipt. It is not `done` while a file of another run still holds an erased example.
+        A receipt. It is not `done` while a file still holds an erased example.
 
     Raises:
         PendingError: If the request was recorded and could not be finished.
@@ -53,40 +89,48 @@ def unlearn_checkpoint(
         >>> unlearn_checkpoint("model.ckpt", subjects=["ann"], reference="TICKET-17").done
         True
     """
-    opened, built = Opened.at(path, ledger), None
+    opened, names = Opened.anything(path, ledger), Names(indices, ids, subjects, reference)
+    receipt = send(opened, names, build, Means(purge, dry_run))
+    if not (receipt.done or dry_run):
+        warnings.warn(f"The request is pending. {' '.join(receipt.pending)}", stacklevel=2)
+    return receipt
+
+
+def send(opened: Opened, names: Names, build: Build | None, means: Means) -> Receipt:
+    """Send a request to a project or a checkpoint. It is recorded whatever is wrong with `build`."""
+    built, problem = None, None
     if build is not None:
         from torch_unlearn.checkpoint import restoring
 
-        built = restoring.call_build(build)
-        if not (opened.record.probe or dry_run):
-            restoring.join_ranks(opened, built.trainer)
-
-    with opened.locked_by_rank_zero() as index, contextlib.ExitStack() as stack:
+        try:
+            built = restoring.call_build(build)
+            opened = opened.of_run_in(built.trainer.default_root_dir) if opened.path.is_dir() else opened
+        except Exception as error:
+            if not names.has_any:
+                raise
+            built, problem = None, explain(error)
+            warnings.warn(f"The request goes on without `build`. {problem}", stacklevel=3)
+    ledger = opened.ledger.scratch() if means.is_dry else opened.ledger
+    if opened.path.is_dir():
+        return Driver(ledger, None, opened.path, means).erase(names)
+    record, means = opened.record, replace(means, named=None if means.is_apply else opened.path)
+    if built is None:
+        means = replace(means, stuck={record.run: problem} if problem else {})
+        return Driver(ledger, record, opened.path, means).erase(names)
+    if not (record.probe or means.is_dry):
+        restoring.join_ranks(opened, built.trainer)
+    with contextlib.ExitStack() as stack:
 
         def get_learner() -> Learner:
-            if opened.record.probe:
-                from torch_unlearn.requests.probe import ProbeLearner
-                from torch_unlearn.store.checkpoints import open_checkpoint
-
-                return ProbeLearner.of(open_checkpoint(opened.path))
-            if built is None:
-                raise opened.need_build("The request touches the core, and retraining")
             restoring.check_retraining(opened, built)
             return stack.enter_context(restoring.restore_run(opened, built)).own_learner
 
-        record = opened.record if built is None or opened.record.probe else _whole_record(opened)
-        splits = () if built is None else built.data.splits
-        target = opened.path, opened.header
-        driver = Driver(index, record, get_learner, splits, target, purge, on_rank_zero=opened.on_rank_zero)
-        driver.restore = None if built is None else built.restore
-        return driver.erase(indices, ids, subjects, reference, dry_run)
-
-
-def _whole_record(opened: Opened) -> RunRecord:
-    """The record with the initial weights, which the header leaves unread."""
-    from torch_unlearn.store.checkpoints import open_checkpoint
-
-    return open_checkpoint(opened.path).record
+        driver = Driver(
+            opened.found and ledger, record, opened.path, replace(means, restore={record.run: built.restore})
+        )
+        # A probe's checkpoint is updated from what it holds.
+        driver = replace(driver, get_learner=None if record.probe else get_learner, splits=built.data.splits)
+        return replace(driver, on_rank_zero=opened.on_rank_zero).erase(names)
 
 
 def reselect_checkpoint(
@@ -110,19 +154,44 @@ def reselect_checkpoint(
     Example:
         >>> reselect_checkpoint("model.ckpt", build)
     """
-    with new_generation(path, build, ledger) as (driver, run):
-        return driver.reselect(lambda: run.select_again(run.data.training_set, driver.record, drop_missing))
+    with _next_generation(path, build, ledger) as (driver, run):
+        return driver.renew("reselect", lambda: run.select_again(run.data.training_set, run.current, drop_missing))
+
+
+def extend_checkpoint(path: PathLike, build: Build, *, ledger: PathLike | None = None) -> list[str]:
+    """Query new examples against a checkpoint's core, keep all of that core, and train once.
+
+    Args:
+        path: A checkpoint of the run, with its latest core.
+        build: Returns (trainer, model, data), whose training set is the new data, with ids that no earlier example
+            had. For a network it must have the core's examples too, which `core_examples` lists. A share in its
+            sampler is one of the new examples, and a count limits the whole core.
+        ledger: The ledger's path, if it has moved apart from the checkpoint.
+
+    Returns:
+        The files that were replaced or deleted.
+
+    Raises:
+        PendingError: If the grown core was recorded and the training or a file could not be finished.
+        UnlearningError: If the extension was refused, which changes nothing.
+
+    Example:
+        >>> extend_checkpoint("model.ckpt", build_with_new_data)
+    """
+    from torch_unlearn.lightning.extension import extend_run
+
+    with _next_generation(path, build, ledger) as (driver, run):
+        return driver.renew("extend", lambda: extend_run(run.data, run.trainer, run.model, None, run.current))
 
 
 @contextlib.contextmanager
-def new_generation(path: PathLike, build: Build, ledger: PathLike | None) -> Iterator[tuple[Driver, Any]]:
+def _next_generation(path: PathLike, build: Build, ledger: PathLike | None) -> Iterator[tuple[Driver, Any]]:
     """The driver and the restored `Run` of a checkpoint that is to get another core."""
     from torch_unlearn.checkpoint import restoring
 
     opened, built = Opened.at(path, ledger), restoring.call_build(build)
+    means = Means(named=opened.path, restore={opened.record.run: built.restore})
+    driver = Driver(opened.ledger, opened.record, opened.path, means)
     restoring.join_ranks(opened, built.trainer)
-    with opened.locked_by_rank_zero() as index, restoring.restore_run(opened, built) as run:
-        record, target, index = _whole_record(opened), (opened.path, opened.header), built.data.index or index
-        driver = Driver(index, record, lambda: run.own_learner, target=target, on_rank_zero=opened.on_rank_zero)
-        driver.restore = built.restore
-        yield driver, run
+    with restoring.restore_run(opened, built) as run:
+        yield replace(driver, get_learner=lambda: run.own_learner, on_rank_zero=opened.on_rank_zero), run

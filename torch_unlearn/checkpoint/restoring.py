@@ -1,7 +1,6 @@
 """Bringing a checkpoint's run back with the objects that the user's `build` gives."""
 
 import contextlib
-import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -11,6 +10,7 @@ from torch_unlearn.checkpoint.opening import Build, Opened
 from torch_unlearn.core.group import Group
 from torch_unlearn.data.seeding import isolated
 from torch_unlearn.errors import PendingError, UnlearningError
+from torch_unlearn.files.checkpoints import Model, load, open_checkpoint
 from torch_unlearn.lightning import _compat, preflight, repeatable
 from torch_unlearn.lightning.checkpoint_io import GuardedIO
 from torch_unlearn.lightning.datamodule import UnlearningDataModule
@@ -19,7 +19,6 @@ from torch_unlearn.lightning.probe import LinearProbe
 from torch_unlearn.lightning.run import Run
 from torch_unlearn.lightning.saving import silence
 from torch_unlearn.lightning.serving import restore_copy
-from torch_unlearn.store.checkpoints import Model, load, open_checkpoint
 
 
 class Built(NamedTuple):
@@ -42,8 +41,9 @@ def call_build(build: Build) -> Built:
         built = tuple(map(_compat.without_compile_wrapper, built))
     kinds = (Trainer, LightningModule, UnlearningDataModule)
     if not (isinstance(built, tuple) and len(built) == 3 and all(map(isinstance, built, kinds))):
+        given = ", ".join(type(part).__name__ for part in (built if isinstance(built, tuple) else [built]))
         raise UnlearningError(
-            f"`build` must return a Trainer, a LightningModule and an UnlearningDataModule, not {built!r:.200}."
+            f"`build` must return a Trainer, a LightningModule and an UnlearningDataModule, in that order, not {given}."
         )
     return Built(*built)
 
@@ -76,10 +76,13 @@ def join_ranks(opened: Opened, trainer: Trainer) -> None:
 
 
 def check_retraining(opened: Opened, built: Built) -> None:
-    """Refuse another schedule than the run's, and warn of other hyperparameters."""
+    """Refuse another schedule, or other hyperparameters, than the run's."""
     repeatable.check_schedule(built.trainer, built.data, opened.record)
     if changed := repeatable.changed_hyperparameters(built.model, load(opened.path)):
-        warnings.warn(f"The model is retrained with other hyperparameters: {changed}.", stacklevel=2)
+        raise UnlearningError(
+            f"`build` gives other hyperparameters than the run's: {changed}. Use the run's, or change them on purpose "
+            "with a reselection."
+        )
 
 
 @contextlib.contextmanager
@@ -90,17 +93,17 @@ def restore_run(opened: Opened, built: Built, writes: bool = True) -> Iterator[R
         raise UnlearningError(
             f"{opened.path} holds another kind of model than the {type(model).__name__} from `build`."
         )
-    before = run, index = data.latest_run, data.index
+    before = run, ledger = data.latest_run, data.found_ledger
     try:
-        if index is None or opened.found is None or index.ledger.path != opened.found.ledger.path:
-            data.index = opened.found
+        if ledger is None or opened.found is None or ledger.path != opened.found.path:
+            data.found_ledger = opened.found
         if run is None or run.trainer is not trainer or run.model is not model:
             run = data.latest_run = _new_run(open_checkpoint(opened.path), built, writes)
         with run.retraining():
             yield run
     except UnlearningError as error:
         if not isinstance(error, PendingError):
-            data.latest_run, data.index = before
+            data.latest_run, data.found_ledger = before
         raise
 
 

@@ -4,7 +4,8 @@ from typing import Any
 
 from torch_unlearn.checkpoint.opening import Build, Opened
 from torch_unlearn.core.ids import Id, key
-from torch_unlearn.store.files import PathLike
+from torch_unlearn.files.disk import PathLike
+from torch_unlearn.files.tracking import verdict_of
 
 
 def core_examples(
@@ -31,8 +32,7 @@ def core_examples(
         >>> keep = {example["id"] for example in core_examples("model.ckpt")}
     """
     opened = Opened.at(path, ledger)
-    with opened.locked() as index:
-        record = opened.record.keeping(~index.cores.erased_in(opened.record))
+    record = opened.record.keeping(~verdict_of(opened.ledger, opened.record).erased)
     states: dict[tuple[str, Id], str] = {}
     if build is not None:
         from torch_unlearn.checkpoint.restoring import call_build

@@ -1,59 +1,59 @@
-"""The state of a project's files and requests, and the evidence for one person. It needs no torch."""
+"""The state of a project, of one person and of one export. It needs neither torch nor write access."""
 
+import shlex
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
+from torch_unlearn.checkpoint.opening import Opened
 from torch_unlearn.core.ids import as_ids
 from torch_unlearn.core.receipt import Capacity
 from torch_unlearn.errors import UnlearningError
-from torch_unlearn.requests.evidence import Evidence
-from torch_unlearn.requests.plan import verdict
-from torch_unlearn.store import files
-from torch_unlearn.store.database import NAME
-from torch_unlearn.store.files import PathLike
-from torch_unlearn.store.finding import find_ledger, ledger_above, ledger_path, lost, models_in
-from torch_unlearn.store.headers import EXPORT, read_header
-from torch_unlearn.store.index import FileIndex, TrackedFile, update_command
-from torch_unlearn.store.ledger import Ledger
-from torch_unlearn.store.marks import Entry
-from torch_unlearn.store.scopes import all_scopes
-from torch_unlearn.store.survey import Survey
+from torch_unlearn.files import disk
+from torch_unlearn.files.disk import PathLike
+from torch_unlearn.files.headers import read_header
+from torch_unlearn.files.search import Search, search
+from torch_unlearn.files.tracking import WITH_CODE, update_command
+from torch_unlearn.ledger import cores
+from torch_unlearn.ledger.index import EXPORT, FOREIGN, NETWORK
+from torch_unlearn.requests.evidence import evidence
+from torch_unlearn.requests.plan import Action, Means, Plan, Planner
+
+
+def _look(opened: Opened) -> tuple[Search, Plan]:
+    found = search(opened.ledger, opened.path, is_dry=True)
+    return found, Planner(found, Means()).plan()
 
 
 def status(path: PathLike, ledger: PathLike | None = None) -> list[dict[str, Any]]:
-    """For each dataset of a project, or for that of one file: its files and its requests."""
-    survey, own = _survey(path, ledger)
-    index = survey.index
-    names = {scope.id: scope.name for scope in all_scopes(index.ledger)}
-    names |= {record.scope: record.dataset for record in survey.records.values()}
-    cores = {file.run: index.cores.get(file.core) for file in survey.present.values() if file.kind != EXPORT}
-    datasets: dict[str, dict[str, Any]] = {}
-
-    def dataset(name: str) -> dict[str, Any]:
-        return datasets.setdefault(
-            name, {"dataset": name, "ledger": str(index.ledger.path), "files": [], "requests": []}
-        )
-
-    def name_of(file: TrackedFile) -> str:
-        core = index.cores.get(file.core) or cores.get(file.run)
-        return "" if core is None else names[core.scope]
-
-    for file in (*survey.present.values(), *survey.unreadable, *survey.missing):
-        dataset(name_of(file))["files"].append(_describe(survey, file))
-    for request in index.ledger.requests():
-        dataset(request.pop("dataset"))["requests"].append(request)
-    return list(datasets.values()) if own is None else [dataset(name_of(own))]
-
-
-def _describe(survey: Survey, file: TrackedFile) -> dict[str, Any]:
-    core = survey.index.cores.get(file.core)
-    described = {"path": str(file.path), "capacity": core and Capacity(core.size, core.selected)}
-    if survey.present.get(file.path) != file:
-        return described | {"state": "missing" if file in survey.missing else "unreadable"}
-    is_stale, doubt = verdict(survey, file, Entry())
-    if is_stale and file.kind != EXPORT:
-        described["mend"] = update_command(file.path, file.kind == "probe")
-    return described | {"state": "stale" if is_stale else "in doubt" if doubt else "clean"}
+    """For each dataset's name in a project, or for that of one file: its files, its requests and what was searched."""
+    found, plan = _look(opened := Opened.anything(path, ledger))
+    sizes, datasets = cores.sizes(found.ledger), cores.datasets(found.ledger)
+    names = {key: dataset.name for dataset in datasets for key in (dataset.key, dataset.run)}
+    files, requests, references = defaultdict(list), defaultdict(list), defaultdict(list)
+    states = dict.fromkeys(found.unseen, "unseen") | dict.fromkeys(found.missing, "missing")
+    for step in {step.file: step for step in (*plan.missing, *plan.steps)}.values():
+        file, (dataset, *size) = step.file, sizes.get(step.file.core, [step.file.run])
+        mend = step.reason or ("Update it with: torch-unlearn apply" if step.action is not Action.KEEP else None)
+        described: dict[str, Any] = {
+            "path": str(file),
+            "kind": file.kind,
+            "capacity": Capacity(*size) if size else None,
+        }
+        described |= {"state": states.get(file, step.state), "may_hold_erased": step.state != "clean"}
+        files[names.get(dataset, "")].append(described | ({"mend": mend} if mend else {}))
+    for number, reference in found.ledger.references():
+        references[number].append(reference)
+    for request in found.ledger.requests():
+        texts = references[request["request"]]
+        request |= {"reference": texts[0] if len(texts) == 1 else None, "references": texts}
+        # A request to the project is one to every dataset.
+        for name in [names[key]] if (key := request.pop("dataset")) in names else {*names.values()} or [""]:
+            requests[name].append(request)
+    own = found.at(opened.path)
+    shown = [names.get(own.run, "")] if own else dict.fromkeys([*files, *requests]) or [""]
+    about = {"ledger": str(found.ledger.path), "search": found.account()}
+    return [{"dataset": name, "files": files[name], "requests": requests[name]} | about for name in shown]
 
 
 def erasure_status(
@@ -62,15 +62,16 @@ def erasure_status(
     """Say of some people or examples whether they were erased, when, on whose request and from which files.
 
     Args:
-        path: A checkpoint, an export, a run's folder or a ledger.
+        path: A checkpoint, an export, a project's or a run's folder, or a ledger.
         ids: Ids of examples.
         subjects: People.
         ledger: The ledger's path, if it has moved apart from the files.
 
     Returns:
         For each name its `state` ("erased", "pending", "readmitted", "in use" or "unknown"), the `requests` that
-        named it, the `files` that held it with what became of each, the files that hold it now, `held_by`, and
-        whether it is `unverified`: recorded, with no example of it ever found.
+        named it, the `files` that held it with what became of each, the files that hold it now, `held_by`,
+        those that may and could not be looked at, `unseen`, what the `search` covered, and whether it is
+        `unverified`: recorded, with no example of it ever found.
 
     Raises:
         UnlearningError: If the ledger is missing, or older than its files.
@@ -79,37 +80,75 @@ def erasure_status(
         >>> erasure_status("runs/photos", subjects=["ann"])[0]["state"]
         'erased'
     """
-    survey, own = _survey(path, ledger)
-    evidence = Evidence(survey, own)
-    names = [("id", id_) for id_ in as_ids(ids)] + [("subject", name) for name in as_ids(subjects, "subjects")]
-    return [evidence.of(kind, name) for kind, name in names]
+    found, plan = _look(opened := Opened.anything(path, ledger))
+    named = (("id", as_ids(ids)), ("subject", as_ids(subjects, "subjects")))
+    return [one for kind, given in named if given for one in evidence(found, plan, opened.header.record, kind, given)]
 
 
-def _survey(path: PathLike, chosen: PathLike | None) -> tuple[Survey, TrackedFile | None]:
-    """The project's files and, if `path` is one of them, that file."""
-    place = files.locate(path).resolve()
-    is_project = place.is_dir() or place.suffix in (".sqlite", ".db")
-    header = None if is_project else read_header(place)
-    if header is None or header.ledger is None:
-        ledger = _ledger_of_folder(ledger_path(chosen) if chosen else place if is_project else place.parent)
-    elif (found := find_ledger(header.ledger, place, chosen)) is not None:
-        ledger = found
+def export_status(path: PathLike, *, ledger: PathLike | None = None) -> dict[str, Any]:
+    """Say whether an export, or a copy of one, holds an erased example. Nothing changes.
+
+    Args:
+        path: A .onnx, .pt2 or .safetensors file that `export_checkpoint` wrote, under any name.
+        ledger: The ledger's path, for a copy that lies outside the project.
+
+    Returns:
+        Its `state`, whether it `may_be_served`, and a sentence of `advice`. The state is "current", "outdated" (it
+        holds nothing erased, and its run has a newer core), "stale", or "in doubt" (the ledger cannot say).
+
+    Raises:
+        UnlearningError: If the file is no export.
+
+    Example:
+        >>> export_status("/srv/model.onnx", ledger="project/unlearning.sqlite")["state"]
+        'current'
+    """
+    header = read_header(place := disk.locate(path).resolve())
+    if header.kind != EXPORT:
+        raise UnlearningError(f"{place} is a checkpoint. Pass an export, or run `torch-unlearn status` on it.")
+    try:
+        opened = Opened.anything(place, ledger)
+        if opened.found is None:
+            raise UnlearningError(
+                "Its ledger was not found, and only that knows who was erased. Name it with --ledger."
+            )
+        if header.ledger is not None and header.ledger.id != opened.found.id:
+            raise UnlearningError(
+                f"{opened.found.path} is the ledger of other runs. Name this file's own with --ledger."
+            )
+        state, advice = _judge_export(place, *_look(opened))
+    except UnlearningError as error:
+        state, advice = "in doubt", str(error)
+    return {"path": str(place), "state": state, "may_be_served": state in ("current", "outdated"), "advice": advice}
+
+
+def _judge_export(place: Path, found: Search, plan: Plan) -> tuple[str, str]:
+    own = next((step for step in plan.steps if step.file.path == place and step.file.core), None)
+    if own is None:
+        return "in doubt", "It has format 1, and is none of the exports that the ledger knows now. Export again."
+    if own.state == "in doubt":
+        return own.state, str(own.reason)
+    # The run's other files, the newest first.
+    others = [step for step in plan.steps if step.file.run == own.file.run and step.file.path != place]
+    others = [step for step in others if step.file in found.present and step.file.kind != FOREIGN]
+    others.sort(key=lambda step: (-step.file.generation, step.file.is_top_k != own.file.is_top_k, step.file.is_copy))
+    clean, sizes = [step.file for step in others if step.state == "clean"], cores.sizes(found.ledger)
+    newer = [file for file in clean[:1] if file.generation > own.file.generation]
+    if not own.is_stale and all(sizes[file.core][0] == sizes[own.file.core][0] for file in newer):
+        return "current", "It holds no erased example."
+
+    header, checkpoints = read_header(place), [step.file for step in others if step.file.is_checkpoint]
+    exports = [file.path for file in clean if file.kind == EXPORT and file.generation == clean[0].generation]
+    if twins := [path for path in exports if read_header(path).suffix == header.suffix]:
+        remedy = f"Replace it with {twins[0]}"
+    elif not checkpoints:
+        remedy = "No checkpoint of its run is left: delete it."
+    elif checkpoints[0] in clean:
+        command = shlex.join(["torch-unlearn", "export", str(checkpoints[0].path), str(place)])
+        remedy = f"Write it again: {command}{f' {WITH_CODE}' * (header.inputs is not None)}"
     else:
-        raise lost(header.ledger, place)
-    with ledger.lock():
-        survey = Survey(FileIndex(ledger), (place, header) if header else None, [place] if place.is_dir() else [])
-    return survey, survey.present.get(place)
-
-
-def _ledger_of_folder(place: Path) -> Ledger:
-    own = place / NAME if place.is_dir() else place
-    if own.is_file():
-        return Ledger(own)
-    if place.is_dir():
-        for path, address in models_in([place]):
-            if (ledger := find_ledger(address, path)) is None:
-                raise lost(address, path)
-            return ledger
-        if (above := ledger_above(place)) is not None:
-            return Ledger(above)
-    raise UnlearningError(f"There is no ledger at {own}. Pass a checkpoint, or the folder of a run.")
+        needs_code = checkpoints[0].kind == NETWORK or header.inputs is not None
+        remedy = f"Finish the request, and deploy again: {update_command(checkpoints[0].path, needs_code)}"
+    if own.is_stale:
+        return "stale", f"It holds an erased example. {remedy}"
+    return "outdated", f"It holds no erased example, and its run has a newer core. {remedy}"

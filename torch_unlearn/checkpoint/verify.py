@@ -2,10 +2,10 @@
 
 from torch_unlearn.checkpoint.opening import Build, Opened
 from torch_unlearn.core.classifier import CoreSetClassifier
+from torch_unlearn.files.checkpoints import open_checkpoint
+from torch_unlearn.files.disk import PathLike
 from torch_unlearn.requests.learner import CannotCompare
 from torch_unlearn.requests.probe import ProbeLearner
-from torch_unlearn.store.checkpoints import open_checkpoint
-from torch_unlearn.store.files import PathLike
 
 
 def verify_checkpoint(path: PathLike, build: Build | None = None, *, ledger: PathLike | None = None) -> bool:

@@ -4,41 +4,38 @@ from argparse import Namespace
 from functools import partial
 from typing import Any
 
-from torch_unlearn.checkpoint.deployed import export_status, is_export
-from torch_unlearn.checkpoint.extend import extend_checkpoint
-from torch_unlearn.checkpoint.forget import reselect_checkpoint, unlearn_checkpoint
+from torch_unlearn.checkpoint import building, upkeep
+from torch_unlearn.checkpoint.apply import apply_requests
+from torch_unlearn.checkpoint.forget import extend_checkpoint, reselect_checkpoint, send
 from torch_unlearn.checkpoint.opening import Build, Opened
-from torch_unlearn.checkpoint.recover import recover_ledger
 from torch_unlearn.checkpoint.retention import core_examples
-from torch_unlearn.checkpoint.status import erasure_status
+from torch_unlearn.checkpoint.status import erasure_status, export_status
 from torch_unlearn.checkpoint.status import status as read_status
-from torch_unlearn.cli import building
 from torch_unlearn.cli.names import read_names
 from torch_unlearn.cli.output import DIFFERENT, DONE, PENDING, Outcome, plain
-from torch_unlearn.errors import UnlearningError
-from torch_unlearn.requests.driver import Driver
+from torch_unlearn.errors import UnlearningError, some
+from torch_unlearn.files import disk
+from torch_unlearn.files.headers import read_any
+from torch_unlearn.ledger.index import EXPORT
+from torch_unlearn.requests import recording
+from torch_unlearn.requests.plan import Means
 
 _STATES = {
-    "erased": "ERASED. No file of the project holds them.",
+    "erased": "ERASED. No file that was searched holds them.",
     "pending": "PENDING. They were erased, and a file still holds them.",
     "readmitted": "READMITTED. Their erasure was undone.",
     "in use": "NOT ERASED. A file holds them, and no request has erased them from its dataset.",
-    "unknown": "UNKNOWN. No request has named them, in this spelling, and no file holds them.",
+    "unknown": "UNKNOWN. No request has named them, and no file that was searched holds them.",
 }
 
 
-def _ranks(arguments: Namespace) -> int:
-    """How many ranks a command works with: those of a network's run, or one."""
-    if arguments.command in ("plan", "audit"):
-        return 1
-    record = Opened.at(arguments.checkpoint, arguments.ledger).record
-    return 1 if record.probe else int(record.conditions["world_size"])
-
-
 def _build(arguments: Namespace) -> Build | None:
-    if arguments.config:
-        return partial(building.from_config, arguments.config, arguments.overrides, _ranks(arguments))
-    return building.from_function(arguments.build) if arguments.build else None
+    if not arguments.config:
+        return building.from_function(arguments.build) if arguments.build else None
+    is_alone = arguments.command in ("plan", "audit")
+    record = None if is_alone else Opened.anything(arguments.checkpoint, arguments.ledger).header.record
+    ranks = 1 if record is None else building.ranks_of(record)
+    return partial(building.from_config, arguments.config, arguments.overrides, ranks)
 
 
 def demo(arguments: Namespace) -> Outcome:
@@ -49,7 +46,9 @@ def demo(arguments: Namespace) -> Outcome:
 
 
 def fit(arguments: Namespace) -> Outcome:
-    result = building.fit(arguments.config, arguments.overrides)
+    from torch_unlearn.cli.fit import fit_config
+
+    result = fit_config(arguments.config, arguments.overrides)
     return Outcome("\n".join(f"{name}: {value}" for name, value in result.items()), result or None)
 
 
@@ -62,16 +61,35 @@ def plan(arguments: Namespace) -> Outcome:
     return Outcome(str(budgets), budgets)
 
 
+def init(arguments: Namespace) -> Outcome:
+    path, settings, is_pinned = upkeep.init_project(arguments.project, arguments.ledger)
+    advice = "These settings in pyproject.toml pin it" if is_pinned else "To pin it, have this in pyproject.toml"
+    said = {"ledger": str(path), "settings": settings, "pinned": is_pinned}
+    return Outcome(f"The ledger is {path}. {advice}:\n\n{settings.rstrip()}", said)
+
+
+def apply(arguments: Namespace) -> Outcome:
+    receipt = apply_requests(arguments.project, ledger=arguments.ledger, purge=arguments.purge)
+    return Outcome(str(receipt), receipt, DONE if receipt.done else PENDING)
+
+
+def track(arguments: Namespace) -> Outcome:
+    upkeep.track_copy(arguments.checkpoint, arguments.name, arguments.ledger)
+    text = f"Tracking {arguments.name!r}. A request that touches this model stays pending until you untrack it."
+    return Outcome(text, {"tracked": arguments.name})
+
+
+def untrack(arguments: Namespace) -> Outcome:
+    names = upkeep.untrack_copy(arguments.name, arguments.project, arguments.ledger)
+    lines = [f"No longer tracking {name}" for name in names]
+    return Outcome("\n".join([*lines, "`torch-unlearn apply` finishes what waited for that."]), {"untracked": names})
+
+
 def forget(arguments: Namespace) -> Outcome:
-    names = read_names(arguments)
-    receipt = unlearn_checkpoint(
-        arguments.checkpoint,
-        build=_build(arguments),
-        ledger=arguments.ledger,
-        purge=arguments.purge,
-        dry_run=arguments.dry_run,
-        **names,
-    )
+    opened, names = Opened.anything(arguments.checkpoint, arguments.ledger), read_names(arguments)
+    # A request is recorded even if its code cannot be imported.
+    build = (lambda: building.from_function(arguments.build)()) if arguments.build else _build(arguments)
+    receipt = send(opened, names, build, Means(arguments.purge, arguments.dry_run))
     if arguments.dry_run:
         return Outcome(
             f"Dry run: nothing was changed. The receipt would read:\n{receipt}",
@@ -84,7 +102,8 @@ def _status_of_names(arguments: Namespace) -> Outcome:
     found = erasure_status(
         arguments.checkpoint, ids=arguments.ids, subjects=arguments.subjects, ledger=arguments.ledger
     )
-    lines = []
+    unseen = dict.fromkeys(path for one in found for path in one["unseen"])
+    lines = [f"NOT SEEN, and may hold them: {path}" for path in unseen]
     for one in found:
         lines.append(f"{one['kind'].capitalize()} {one['name']!r}: {_STATES[one['state']]}")
         if one["unverified"]:
@@ -92,39 +111,50 @@ def _status_of_names(arguments: Namespace) -> Outcome:
         lines += [f"  {_request_line(request)}" for request in one["requests"]]
         lines += [f"  Held by {file['path']}: {file['became']} {file['time'] or ''}".rstrip() for file in one["files"]]
         lines += [f"  Held now by {path}" for path in one["held_by"]]
-    return Outcome("\n".join(lines), found, PENDING if any(one["state"] == "pending" for one in found) else DONE)
+    code = PENDING if unseen or any(one["state"] == "pending" for one in found) else DONE
+    return Outcome("\n".join(lines + _search_lines(found[0]["search"])), found, code)
 
 
 def _request_line(request: dict[str, Any]) -> str:
-    reference = f", reference {request['reference']!r}" if request["reference"] else ""
-    state = "done" if request["done"] else "PENDING"
-    return f"#{request['request']} {request['time']} {request['action']} {state}{reference}"
+    references = request.get("references") or list(filter(None, [request["reference"]]))
+    state = ("done" if request["done"] else "PENDING") + ", reference " * bool(references) + some(references)
+    return f"#{request['request']} {request['time']} {request['action']} {state}"
+
+
+def _search_lines(search: dict[str, Any]) -> list[str]:
+    lines = [f"Searched {search['files']:,} files at {search['time']}, in {', '.join(search['folders'])}"]
+    lines += [f"Left out {', '.join(search['skipped'])}"] if search["skipped"] else []
+    return [*lines, f"A search cannot see {search['not_seen']}."]
 
 
 def status(arguments: Namespace) -> Outcome:
     if arguments.ids or arguments.subjects:
         return _status_of_names(arguments)
-    if is_export(arguments.checkpoint):
-        found = export_status(arguments.checkpoint, ledger=arguments.ledger)
+    if (place := disk.locate(arguments.checkpoint)).is_file() and read_any(place).kind == EXPORT:
+        found = export_status(place, ledger=arguments.ledger)
         text = f"{found['state'].upper()}: {found['path']}\n{found['advice']}"
         return Outcome(text, found, DONE if found["may_be_served"] else PENDING)
-    datasets, lines, code = read_status(arguments.checkpoint, arguments.ledger), [], DONE
+    datasets = read_status(place, arguments.ledger)
+    holding = [file for dataset in datasets for file in dataset["files"] if file["may_hold_erased"]]
+    unseen = [file["path"] for file in holding if file["state"] in ("missing", "unseen")]
+    unseen += datasets[0]["search"]["unreadable"]
+    lines, is_pending = [f"NOT SEEN, and may hold an erased example: {path}" for path in unseen], False
     for dataset in datasets:
         requests = dataset["requests"]
-        pending = [request["request"] for request in requests if not request["done"]]
+        pending = [request for request in requests if not request["done"]]
         lines.append(f"Dataset {dataset['dataset']!r}, ledger {dataset['ledger']}")
         for file in dataset["files"]:
             lines.append(f"  {file['state']}: {file['path']}")
-            lines += [f"    {file['capacity']}"] if file["capacity"] else []
-            lines += [f"    Update it with: {file['mend']}"] if "mend" in file else []
+            lines += [f"    {text}" for text in (file["capacity"], file.get("mend")) if text]
         lines.append(f"  {len(requests):,} request(s), {len(pending):,} pending")
-        for request in (request for request in requests if request in requests[-10:] or not request["done"]):
+        for request in [request for request in requests[:-10] if not request["done"]] + requests[-10:]:
             counts = ", ".join(
                 f"{count:,} {name}" for name, count in request.items() if name != "request" and isinstance(count, int)
             )
             lines.append(f"    {_request_line(request)}: {counts}".removesuffix(": "))
-        code = PENDING if pending or any(file["state"] in ("stale", "in doubt") for file in dataset["files"]) else code
-    return Outcome("\n".join(lines) or "The ledger is empty.", datasets, code)
+        is_pending |= bool(pending)
+    code = PENDING if is_pending or holding or unseen else DONE
+    return Outcome("\n".join(lines + _search_lines(datasets[0]["search"])), datasets, code)
 
 
 def verify(arguments: Namespace) -> Outcome:
@@ -158,13 +188,13 @@ def extend(arguments: Namespace) -> Outcome:
 
 
 def readmit(arguments: Namespace) -> Outcome:
-    opened, names = Opened.at(arguments.checkpoint, arguments.ledger), read_names(arguments)
-    number = Driver(opened.index, opened.record).readmit(names["indices"], names["ids"], names["subjects"])
+    opened, names = Opened.anything(arguments.checkpoint, arguments.ledger), read_names(arguments)
+    number = recording.readmit(opened.ledger, opened.header.record, (), names)
     return Outcome(f"Readmitted, as entry #{number}. The next fit or reselection may use them.", {"request": number})
 
 
 def recover(arguments: Namespace) -> Outcome:
-    path = recover_ledger(arguments.checkpoint, ledger=arguments.ledger)
+    path = upkeep.recover_ledger(arguments.checkpoint, ledger=arguments.ledger)
     advice = "It does not know the requests that were lost: send them again before the next fit or reselection."
     return Outcome(f"The files now answer to {path}. {advice}", {"ledger": str(path)})
 
@@ -183,7 +213,7 @@ def core(arguments: Namespace) -> Outcome:
     examples = core_examples(path, build, ledger=arguments.ledger)
     if arguments.lost:
         examples = [example for example in examples if example["state"] in ("missing", "changed")]
-    return Outcome("\n".join(str(example["id"]) for example in examples), examples)
+    return Outcome("\n".join(str(example["id"]) for example in examples), examples, is_data=True)
 
 
 def audit(arguments: Namespace) -> Outcome:

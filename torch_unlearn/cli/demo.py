@@ -19,10 +19,10 @@ from torch_unlearn.core.ids import Id
 from torch_unlearn.core.samplers import GeneralBBQ, Uniform
 from torch_unlearn.data.encoders import encode
 from torch_unlearn.errors import UnlearningError, require
+from torch_unlearn.files.tensors import state_digest
 from torch_unlearn.lightning.callback import SelectiveSampling
 from torch_unlearn.lightning.datamodule import UnlearningDataModule
 from torch_unlearn.lightning.probe import LinearProbe
-from torch_unlearn.store.tensors import state_digest
 
 _IMAGES_EACH = 10
 
@@ -105,7 +105,7 @@ def walk_through(
 ) -> Report:
     """The whole story, for any ten-class datasets of (tensor, label) rows."""
     with tempfile.TemporaryDirectory() as folder:
-        data = UnlearningDataModule(train, subjects=owners, ledger=Path(folder, "run", "unlearning.sqlite"))
+        data = UnlearningDataModule(train, subjects=owners, ledger=_ledger_in(Path(folder, "run")))
         model = _fit(data, encoder, sampler, progress)
         size, stored, settings = len(data.queried_ids), data.queried_subjects, model.head.settings
         accuracies = _accuracies(model, train, test, owners, Uniform(size, subjects=settings.get("subjects")))
@@ -120,7 +120,7 @@ def walk_through(
             Subset(train, left),
             ids=left,
             subjects=[owners[index] for index in left],
-            ledger=Path(folder, "fresh", "unlearning.sqlite"),
+            ledger=_ledger_in(Path(folder, "fresh")),
         )
         fresh = _fit(survivors, encoder, dataclasses.replace(sampler, **counts), False).state_dict()
     accuracy, all_rows, uniform = accuracies
@@ -133,6 +133,11 @@ def quiet_lightning() -> None:
     """Keep Lightning's tips out of a short report."""
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", module="lightning")
+
+
+def _ledger_in(folder: Path) -> Path:
+    folder.mkdir()
+    return folder / "unlearning.sqlite"
 
 
 def run_demo() -> Report:

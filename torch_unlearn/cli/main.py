@@ -36,6 +36,11 @@ def _parser() -> argparse.ArgumentParser:
         group.add_argument("--build", metavar="FILE.py:FUNCTION", help="a function that returns (trainer, model, data)")
         return sub
 
+    def in_project(sub: argparse.ArgumentParser) -> argparse.ArgumentParser:
+        sub.add_argument("project", nargs="?", default=".", help="the project's folder (default: this one)")
+        sub.add_argument("--ledger", help="the ledger, if it is neither pinned nor in the project")
+        return sub
+
     def with_request(sub: argparse.ArgumentParser) -> argparse.ArgumentParser:
         for kind in ("ids", "indices", "subjects"):
             sub.add_argument(f"--{kind}", nargs="+", action="extend", default=[], help=f"{kind}, separated by spaces")
@@ -51,11 +56,22 @@ def _parser() -> argparse.ArgumentParser:
     fit.add_argument("--config", required=True, help="a LightningCLI file, such as those in configs/")
     plan = with_run(command("plan", "compare budgets by accuracy and cost, and store nothing", None), required=True)
     plan.add_argument("--plot", help="also write a plot, as a .png, .svg or .pdf file")
-    forget = with_run(with_request(command("forget", "erase examples, or with none named, finish what is pending")))
+    in_project(command("init", "make the project's ledger, and pin it in pyproject.toml", None))
+    anything = "the project's folder, or a checkpoint"
+    forget = with_run(with_request(command("forget", "record a request, and do what can be done at once", anything)))
     forget.add_argument("--dry-run", action="store_true", help="say what would happen, and change nothing")
-    forget.add_argument("--purge", action="store_true", help="delete other runs' stale files that cannot be updated")
     forget.add_argument("--reference", help="your ticket's number; a file's column named reference takes precedence")
-    status = command("status", "show files and requests, or the evidence for a person", "a file or folder of the run")
+    apply = in_project(command("apply", "finish all that is pending, with one retraining a run", None))
+    for sub in (forget, apply):
+        sub.add_argument("--purge", action="store_true", help="delete the stale files that cannot be updated")
+    track = command("track", "declare a copy that lies out of reach", "the checkpoint or export that was copied")
+    track.add_argument("name", help="what you call the copy, such as registry:churn/3")
+    untrack = command("untrack", "say that a declared copy, or a missing file, is gone", None)
+    untrack.add_argument("name", help="the copy's name, or the path of a missing file or of its folder")
+    in_project(untrack)
+    status = command(
+        "status", "show files and requests, or the evidence for a person", "a file or folder of the project"
+    )
     for kind in ("ids", "subjects"):
         status.add_argument(f"--{kind}", nargs="+", action="extend", default=[], help=f"{kind} to give evidence for")
     command("recover", "go on after the ledger was lost, or replaced by an older backup")
@@ -63,7 +79,7 @@ def _parser() -> argparse.ArgumentParser:
     with_run(command("extend", "add the training set of the config to the core, and train once"), required=True)
     reselect = with_run(command("reselect", "select a new core from the surviving data, and train anew"), required=True)
     reselect.add_argument("--drop-missing", action="store_true", help="go on even if the data lacks core examples")
-    with_request(command("readmit", "undo a mistaken erasure, on the record"))
+    with_request(command("readmit", "undo a mistaken erasure, on the record", anything))
     export = with_run(command("export", "write the model without its core, for serving"))
     export.add_argument("output", help="a .safetensors file or, with --config or --build, a .onnx or .pt2 file")
     core = with_run(command("core", "list the examples that a network needs in order to forget, one id a line"))

@@ -7,12 +7,14 @@ from typing import Any
 from torch_unlearn.checkpoint.opening import Opened
 from torch_unlearn.core.ids import Id, Lookalikes
 from torch_unlearn.errors import UnlearningError, some
-from torch_unlearn.store.tables import read_request
+from torch_unlearn.files.lists import read_request
+from torch_unlearn.requests.request import Names
 
 
 def _core_names(arguments: Namespace) -> set[Id]:
-    record = Opened.at(arguments.checkpoint, arguments.ledger).record
-    return {name for part in (record.manifest, record.validation) for name in (*part.ids, *(part.subjects or ()))}
+    record = Opened.anything(arguments.checkpoint, arguments.ledger).header.record
+    parts = (record.manifest, record.validation) if record else ()
+    return {name for part in parts for name in (*part.ids, *(part.subjects or ()))}
 
 
 def _refuse_slips(values: list[str], arguments: Namespace) -> None:
@@ -33,7 +35,7 @@ def _refuse_slips(values: list[str], arguments: Namespace) -> None:
             raise UnlearningError(f"{some(names)} is one name in the core. Put it in quotes.")
 
 
-def read_names(arguments: Namespace) -> dict[str, Any]:
+def read_names(arguments: Namespace) -> Names:
     """The `ids`, `indices`, `subjects` and `reference` of a request."""
     names: dict[str, Any] = {kind: list(getattr(arguments, kind)) for kind in ("ids", "indices", "subjects")}
     for values in names.values():
@@ -49,10 +51,9 @@ def read_names(arguments: Namespace) -> dict[str, Any]:
             _skip_title(listed.title, file, arguments)
     common = getattr(arguments, "reference", None)
     if not references:
-        return names | {"reference": common}
-    return names | {
-        "reference": {value: references.get(value, common) for values in names.values() for value in values}
-    }
+        return Names(**names, reference=common)
+    each = {value: references.get(value, common) for values in names.values() for value in values}
+    return Names(**names, reference=each)
 
 
 def _skip_title(title: list[str], file: str, arguments: Namespace) -> None:

@@ -1,6 +1,7 @@
 """What a command prints: its result on standard output, and all else on standard error."""
 
 import dataclasses
+import io
 import json
 import sys
 from contextlib import AbstractContextManager, redirect_stdout
@@ -15,10 +16,16 @@ class Outcome:
     text: str
     value: Any
     code: int = 0
+    is_data: bool = False
 
     def show(self, as_json: bool) -> int:
         if as_json:
             print(json.dumps(self.value, indent=2, default=plain))
+        elif self.is_data:
+            # A list of ids is read back as UTF-8, whatever the terminal's encoding is.
+            if isinstance(sys.stdout, io.TextIOWrapper):
+                sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
+            print(self.text, end="\n" * bool(self.text))
         elif self.text:
             print(self.text.encode(encoding := sys.stdout.encoding or "utf-8", "backslashreplace").decode(encoding))
         return self.code

@@ -207,19 +207,25 @@ class Lookalikes:
             loose = loose.partition("/")[2]
         return meant
 
-    def refuse(self, unknown: Iterable[Id], what: str = "Id", where: str = "the core") -> None:
-        """Raise an UnlearningError if an unknown name looks like a known one, or like several on one line."""
+    def doubt(self, k: Id, what: str, where: str) -> str | None:
+        """What is wrong with an unknown name, if it looks like a known one, or like several on one line."""
+        if (meant := self.match(k)) is not None:
+            return (
+                f"{what} {k!r} is unknown, but {meant!r} is in {where}. "
+                f"Pass the {what.lower()} as it was given at training."
+            )
+        if isinstance(k, str) and (pasted := self._pasted(k)):
+            return (
+                f"{what} {k!r:.200} is unknown, but looks like several on one line, and {where} has "
+                f"{some(pasted)}. Pass each {what.lower()} on its own."
+            )
+        return None
+
+    def refuse(self, unknown: Iterable[Id], what: str = "Id") -> None:
+        """Raise an UnlearningError for the first unknown name that is in doubt."""
         for k in [k for k in unknown if type(k) is not int] if self.numeric else unknown:
-            if (meant := self.match(k)) is not None:
-                raise UnlearningError(
-                    f"{what} {k!r} is unknown, but {meant!r} is in {where}. "
-                    f"Nothing was changed: pass the {what.lower()} as it was given at training."
-                )
-            if isinstance(k, str) and (pasted := self._pasted(k)):
-                raise UnlearningError(
-                    f"{what} {k!r:.200} is unknown, but looks like several on one line, and {where} has "
-                    f"{some(pasted)}. Nothing was changed: pass each {what.lower()} on its own."
-                )
+            if problem := self.doubt(k, what, "the core"):
+                raise UnlearningError(f"{problem} Nothing was changed.")
 
     def _find(self, loose: Id) -> Id | None:
         if loose in self._spellings:

@@ -13,16 +13,17 @@ RESELECT_BELOW = 0.9
 
 
 class Outcome(StrEnum):
-    """What a request found of one name. In every case the name is recorded, and stays out from then on."""
+    """What a request found of one name. Unless it is refused, the name is recorded, and stays out from then on."""
 
     REMOVED = "removed"
     UNUSED = "in no model"
     NOT_IN_DATASET = "not in the dataset"
     UNVERIFIED = "unverified"
+    REFUSED = "refused"
 
 
 _OF_SUBJECTS = {
-    Outcome.REMOVED: "Subjects removed from a model",
+    Outcome.REMOVED: "Subjects {held}",
     Outcome.UNUSED: "Subjects in no model",
     Outcome.NOT_IN_DATASET: "Subjects NOT IN THE DATASET, recorded all the same",
 }
@@ -60,18 +61,22 @@ class Receipt:
         unused: The ids that none was trained on.
         unverified: The unused ids that could not be checked against a dataset. A mistyped id ends up here.
         copies: Surviving core examples that are exact copies of an erased example.
-        capacity: How much of the core is left, and whether `reselect()` is due.
+        capacity: How much of the core is left, and whether `reselect()` is due. A request to a project has none.
         unverified_subjects: Subjects that own no core example and could not be checked against a dataset.
         replaced: Files that now hold the new model.
         deleted: Stale files that were removed.
         skipped: Recorded files that may hold an erased example, and were found nowhere.
-        pending: For each file that still holds an erased example, why, and the command that updates it.
+        pending: What is left to do: for each file that still holds an erased example, why, and how to update it.
         request: The request's number in the ledger.
         time: When it was recorded, in UTC.
         reference: The user's reference for the request, or for each of its names.
         ids: The ids that the request named.
         subjects: What the request found of each subject that it named.
         redacted: Saved configs and audits from which a name was removed.
+        refused: The doubtful names of a batch, which were not recorded. `pending` says what is wrong with each.
+        finished: For `apply` or an empty request, the numbers of the requests that it has finished.
+        later: How many requests were recorded during a retraining, and wait for the next.
+        failure: Why the run that the request was sent to could not be brought up to date, if that was tried.
     """
 
     retrained: bool
@@ -79,7 +84,7 @@ class Receipt:
     unused: list[Id]
     unverified: list[Id]
     copies: list[Id]
-    capacity: Capacity
+    capacity: Capacity | None
     unverified_subjects: Sequence[Id] = ()
     replaced: Sequence[str] = ()
     deleted: Sequence[str] = ()
@@ -91,6 +96,10 @@ class Receipt:
     ids: Sequence[Id] = ()
     subjects: Mapping[Id, Outcome] = field(default_factory=dict)
     redacted: Sequence[str] = ()
+    refused: Sequence[tuple[str, Id]] = ()
+    finished: Sequence[int] | None = None
+    later: int = 0
+    failure: str | None = None
 
     @property
     def done(self) -> bool:
@@ -102,6 +111,7 @@ class Receipt:
         found = dict.fromkeys(self.unverified, Outcome.UNVERIFIED) | dict.fromkeys(self.removed, Outcome.REMOVED)
         names = [("id", id_, found.get(id_, Outcome.UNUSED)) for id_ in self.ids]
         names += [("subject", name, outcome) for name, outcome in self.subjects.items()]
+        names += [(kind, name, Outcome.REFUSED) for kind, name in self.refused]
         return [
             {"kind": kind, "name": name, "outcome": outcome, "reference": self._reference_of(name)}
             for kind, name, outcome in names
@@ -121,11 +131,10 @@ class Receipt:
         }
 
     def __str__(self) -> str:
-        state = "Done" if self.done else "PENDING"
-        lines = [
-            f"{state}: {len(self.removed):,} removed from a model, {len(self.unused):,} in no model; "
-            + ("retrained." if self.retrained else "no retraining.")
-        ]
+        state, held = ("Done", "removed from a model") if self.done else ("PENDING", "found in a model")
+        counts = f"{len(self.removed):,} {held}, {len(self.unused):,} in no model"
+        counts = counts if self.finished is None else f"{len(self.finished):,} request(s) finished"
+        lines = [f"{state}: {counts}; {'retrained' if self.retrained else 'no retraining'}."]
         if self.request is not None:
             given = self.reference.values() if isinstance(self.reference, Mapping) else [self.reference]
             references = list(dict.fromkeys(filter(None, given)))
@@ -134,12 +143,12 @@ class Receipt:
             )
         for outcome, text in _OF_SUBJECTS.items():
             if names := [name for name, found in self.subjects.items() if found is outcome]:
-                lines.append(f"{text} ({len(names):,}): {some(names)}.")
+                lines.append(f"{text.format(held=held)} ({len(names):,}): {some(names)}.")
         for what, values in (("ids", self.unverified), ("subjects", self.unverified_subjects)):
             if values:
                 lines.append(
-                    f"UNVERIFIED {what} ({len(values):,}): {some(values)}. They are in no core and there was no "
-                    "dataset to check them against. A mistyped one looks the same: check the spelling."
+                    f"UNVERIFIED {what} ({len(values):,}): {some(values)}. They are in no core of their data, and no "
+                    "dataset was at hand. A mistyped one looks the same: check the spelling."
                 )
         if self.copies:
             lines.append(f"Exact copies of an erased example are still in the core: {some(self.copies)}.")
@@ -148,4 +157,6 @@ class Receipt:
         lines += [f"Deleted {path}" for path in self.deleted]
         lines += [f"Removed a name from {path}" for path in self.redacted]
         lines += [f"MISSING from this project, so delete it wherever it went: {path}" for path in self.skipped]
-        return "\n".join([*lines, str(self.capacity), "The source records are not covered: delete them as well."])
+        lines += [f"{self.later:,} later request(s) wait for the next `apply`."] if self.later else []
+        lines += [str(self.capacity)] if self.capacity else []
+        return "\n".join([*lines, "The source records are not covered: delete them as well."])

@@ -24,7 +24,7 @@ def plain_spelling(text: str) -> str:
     """The text that all spellings of a name share. `ids.loose_form` lists what it ignores."""
     text = _without_form(text)
     # Removing one wrapper can uncover another, as in a quoted name behind a bullet.
-    while (inner := _unwrap(text)) != text:
+    while not text.isalnum() and (inner := _unwrap(text)) != text:
         text = inner
     return _LEADING_ZEROS.sub("", text) if "0" in text else text
 

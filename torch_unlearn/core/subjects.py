@@ -1,11 +1,20 @@
 """The one check of who owns each example."""
 
+import hashlib
 import unicodedata
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from torch_unlearn.core.ids import Id, Lookalikes, aligned, as_list, key, keys
+from torch_unlearn.core.ids import Id, Lookalikes, aligned, as_list, encode, key, keys
 from torch_unlearn.errors import UnlearningError, some
+
+# What stands in a saved config in place of an erased name. An example with such an id or subject is never read.
+ERASED = "(erased)"
+
+
+def erased_key(id_: Id) -> str:
+    """What stands in a saved config's `subjects` for an erased example's id, which may have its owner's name in it."""
+    return str(id_) if str(id_).startswith(ERASED) else f"{ERASED} {hashlib.sha256(encode(id_)).hexdigest()[:16]}"
 
 
 def check_subjects(subjects: Any, ids: list[Id], given_ids: Any = None) -> list[Id]:
@@ -36,7 +45,7 @@ def check_subjects(subjects: Any, ids: list[Id], given_ids: Any = None) -> list[
     names = _join_unicode_forms(aligned(subjects, len(ids), "subjects"))
     if spellings := Lookalikes(set(keys(list(set(names))))).confusable():
         raise UnlearningError(
-            f"The subjects include {some(spellings)}, and a request for one would miss the others' examples. "
+            f"The subjects include {some(spellings)}, which a request takes for one name. "
             "If they are one person, spell the name one way. If not, give them names that differ more."
         )
     return names
@@ -53,7 +62,7 @@ def _look_up(pairs: Iterable[tuple[Any, Any]], ids: list[Id]) -> list[Any]:
         first = by_key.setdefault(key(id_), subject)
         if first is not subject and str(first) != str(subject):
             raise UnlearningError(f"`subjects` gives id {id_!r} two subjects, {first!r} and {subject!r}. Keep one.")
-    wanted = keys(ids)
+    wanted = [k if k in by_key or erased_key(k) not in by_key else erased_key(k) for k in keys(ids)]
     if missing := [k for k in wanted if k not in by_key]:
         raise UnlearningError(
             f"`subjects` has no entry for the ids {some(missing)}; it has entries for {some(by_key, 3)}. "

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from torch_unlearn.data.keys import LABEL_KEYS, Key
+from torch_unlearn.data.keys import INPUT_KEYS, LABEL_KEYS, Key
 
 
 def is_hugging_face(dataset: Any) -> bool:
@@ -18,6 +18,20 @@ def with_dict_rows(dataset: Any) -> Any:
     if not is_hugging_face(dataset) or dataset.format["type"] not in ("pandas", "arrow", "polars"):
         return dataset
     return dataset.with_format(None, dataset.format["columns"])
+
+
+def as_stored(dataset: Any) -> Any:
+    """A Hugging Face dataset without its format or its transform, or None for one that has neither."""
+    return dataset.with_format(None) if is_hugging_face(dataset) and dataset.format["type"] is not None else None
+
+
+def stored_input(row: dict[str, Any], input_key: Key, others: Sequence[Any]) -> Any:
+    """The input in a stored row. Where a transform makes it, that is all but the label and some `others`."""
+    for name in (input_key, *INPUT_KEYS):
+        if isinstance(name, str) and name in row:
+            return row[name]
+    rest = [value for name, value in row.items() if name not in (*LABEL_KEYS, *others)]
+    return rest[0] if len(rest) == 1 else rest
 
 
 def stored_column(dataset: Any, name: str) -> list[Any]:

@@ -15,8 +15,11 @@ from torch_unlearn.core.ids import encode
 from torch_unlearn.data.pixels import PhotoLoader
 from torch_unlearn.data.targets import Label
 from torch_unlearn.errors import UnlearningError
-from torch_unlearn.store.record import DIGEST_SIZE
-from torch_unlearn.store.tensors import tensor_bytes
+from torch_unlearn.files.record import DIGEST_SIZE
+from torch_unlearn.files.tensors import tensor_bytes
+
+# torchvision applies the first to an input, and the second to an input and its target together.
+TRANSFORMS = ("transform", "transforms")
 
 
 def digests(inputs: Any, label: Label | None = None, rest: Sequence[Any] = ()) -> tuple[bytes, bytes]:
@@ -50,37 +53,39 @@ def file_content(path: Any) -> bytes | None:
     return None
 
 
-class TransformTap:
-    """Stands in for a dataset's `transform`, and notes the content of the first thing that it is given."""
+class _Tap:
+    """Stands in for a dataset's transform, and notes the content of the first thing that any transform is given."""
 
-    def __init__(self, transform: Callable[..., Any] | None) -> None:
-        self.transform = transform
-        self.content: bytes | None = None
+    def __init__(self, transform: Callable[..., Any], heard: list[bytes]) -> None:
+        self._transform, self._heard = transform, heard
 
     def __call__(self, *arguments: Any, **named: Any) -> Any:
-        assert self.transform is not None
-        if self.content is None and (given := [*arguments, *named.values()]):
+        if not self._heard and (given := [*arguments, *named.values()]):
             with suppress(UnlearningError):
-                self.content = digests(given[0])[0]
-        return self.transform(*arguments, **named)
+                self._heard.append(digests(given[0])[0])
+        return self._transform(*arguments, **named)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(vars(self).get("transform"), name)
+        return getattr(vars(self).get("_transform"), name)
+
+
+def transforms_of(dataset: Any, names: Sequence[str] = TRANSFORMS) -> dict[str, Callable[..., Any]]:
+    attributes = getattr(dataset, "__dict__", {})
+    return {name: attributes[name] for name in names if callable(attributes.get(name))}
 
 
 @contextmanager
-def tapped(dataset: Any) -> Iterator[TransformTap]:
-    """Listen to a dataset's `transform` for the time being, so that a content does not depend on preprocessing."""
-    attributes = getattr(dataset, "__dict__", {})
-    tap = TransformTap(attributes.get("transform"))
-    if not callable(tap.transform):
-        yield tap
-        return
-    attributes["transform"] = tap
+def tapped(datasets: Sequence[Any], names: Sequence[str]) -> Iterator[list[bytes]]:
+    """Listen to some datasets' transforms for the time being, so that a content does not depend on preprocessing."""
+    heard: list[bytes] = []
+    found = [(dataset, transforms_of(dataset, names)) for dataset in datasets]
+    for dataset, transforms in found:
+        getattr(dataset, "__dict__", {}).update({name: _Tap(one, heard) for name, one in transforms.items()})
     try:
-        yield tap
+        yield heard
     finally:
-        attributes["transform"] = tap.transform
+        for dataset, transforms in found:
+            getattr(dataset, "__dict__", {}).update(transforms)
 
 
 def _parts(value: Any) -> Iterator[Any]:

@@ -22,8 +22,8 @@ from torch_unlearn.data.targets import OtherTarget
 from torch_unlearn.data.text import TextEncoder
 from torch_unlearn.data.workers import in_workers
 from torch_unlearn.errors import UnlearningError, some
+from torch_unlearn.files.tensors import tensor_bytes
 from torch_unlearn.requests.datasets import Identities
-from torch_unlearn.store.tensors import tensor_bytes
 
 # A CPU gains little from larger batches, and on a small set most of their seats would be empty.
 _CPU_SEATS = 16

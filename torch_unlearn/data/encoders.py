@@ -23,7 +23,7 @@ from torch_unlearn.data.pretrained import PretrainedEncoder
 from torch_unlearn.data.sequences import Alone, may_be_tokens, text_features, token_features
 from torch_unlearn.data.text import TextEncoder
 from torch_unlearn.errors import UnlearningError
-from torch_unlearn.store.tensors import state_digest
+from torch_unlearn.files.tensors import state_digest
 
 Encoder = Callable[[Any], Any]
 

@@ -34,14 +34,14 @@ def leaves(dataset: Any) -> list[Any]:
     return [layer for layer in layers(dataset) if not isinstance(layer, Subset | ConcatDataset)]
 
 
-def _places(dataset: Any, first: int = 0) -> NDArray[np.int64]:
+def leaf_places(dataset: Any, first: int = 0) -> NDArray[np.int64]:
     """For each example, the number of its leaf, counted from `first`, and its index in that leaf."""
     if isinstance(dataset, Subset):
-        return _places(dataset.dataset, first)[[int(index) for index in dataset.indices]]
+        return leaf_places(dataset.dataset, first)[[int(index) for index in dataset.indices]]
     if not isinstance(dataset, ConcatDataset):
         return np.stack([np.full(len(dataset), first), np.arange(len(dataset))], axis=1)
     firsts = first + np.cumsum([0, *(len(leaves(part)) for part in dataset.datasets)])
-    return np.concatenate([_places(part, start) for part, start in zip(dataset.datasets, firsts, strict=False)])
+    return np.concatenate([leaf_places(part, start) for part, start in zip(dataset.datasets, firsts, strict=False)])
 
 
 def _class_names(folder: Any) -> dict[int, str] | None:
@@ -83,7 +83,7 @@ class Folders:
     """
 
     def __init__(self, dataset: Any) -> None:
-        self.folders, self._layers, self._places = leaves(dataset), layers(dataset), _places(dataset)
+        self.folders, self._layers, self._places = leaves(dataset), layers(dataset), leaf_places(dataset)
         self.roots = [Path(folder.root).resolve() for folder in self.folders]
         # A folder's class numbers shift when a class is deleted, so its labels are read as names.
         self._names = [_class_names(folder) or {} for folder in self.folders]

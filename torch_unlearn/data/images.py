@@ -18,7 +18,7 @@ from torch_unlearn.data.folders import Folders
 from torch_unlearn.data.listing import list_photos
 from torch_unlearn.data.pixels import PhotoLoader
 from torch_unlearn.errors import UnlearningError, some
-from torch_unlearn.store.tables import TextFile, find_table
+from torch_unlearn.files.lists import TextFile, find_table
 
 _FILE_COLUMNS = ("file", "filename", "file name", "path", "image")
 _SUBJECT_COLUMNS = ("subject", "subject id", "person", "owner")

@@ -56,7 +56,6 @@ class Rows:
         class_names: The names that the dataset itself gives to its classes.
         frame: The table, if the dataset is one or a part of one.
         is_padded: Whether a `collate_fn` joins the rows, so that sequences may differ in length.
-        has_more: Whether any row that was read here had more to fingerprint than an input and a class.
     """
 
     def __init__(self, dataset: Any, input_key: Key = None, label_key: Key = None) -> None:
@@ -69,7 +68,7 @@ class Rows:
         self.folders = Folders.of(dataset)
         self.folder_classes = None if self.folders is None else self.folders.classes
         self.class_names = class_names(base, label_key) if is_hugging_face(base) else self.folder_classes
-        self.is_padded = self.has_more = False
+        self.is_padded = False
 
     @property
     def plain_folders(self) -> Folders | None:
@@ -114,7 +113,6 @@ class Rows:
         if is_class and self.keys[1] is None:
             # Beside a usual label these are indices and file names, which change when other rows go or a folder moves.
             rest = [value for value in rest if not isinstance(value, int | str)]
-        self.has_more |= bool(rest)
         return rest
 
     def rebuild(self, row: Any, inputs: Any, label: int | None) -> Any:

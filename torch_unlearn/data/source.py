@@ -3,8 +3,7 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +14,16 @@ from torch_unlearn.core import limits
 from torch_unlearn.core.ids import Id, dataset_ids, id_hashes, key, keys, mix
 from torch_unlearn.core.subjects import check_subjects
 from torch_unlearn.core.tables import is_frame
-from torch_unlearn.data.columns import is_hugging_face, stored_column, stored_numbers, with_dict_rows
-from torch_unlearn.data.digests import digests, file_content, file_fingerprint, tapped
-from torch_unlearn.data.folders import is_folder, leaves
+from torch_unlearn.data.columns import (
+    as_stored,
+    is_hugging_face,
+    stored_column,
+    stored_input,
+    stored_numbers,
+    with_dict_rows,
+)
+from torch_unlearn.data.digests import TRANSFORMS, digests, file_content, file_fingerprint, tapped, transforms_of
+from torch_unlearn.data.folders import is_folder, leaf_places, leaves
 from torch_unlearn.data.frames import Frame
 from torch_unlearn.data.keys import Key
 from torch_unlearn.data.photos import read_photos
@@ -27,8 +33,8 @@ from torch_unlearn.data.seeding import SeededCalls
 from torch_unlearn.data.targets import Label
 from torch_unlearn.data.workers import in_workers
 from torch_unlearn.errors import LostExamplesError, UnlearningError, some
+from torch_unlearn.files.record import DIGEST_SIZE, FORMAT, Manifest
 from torch_unlearn.requests.datasets import DatasetIds, Identities
-from torch_unlearn.store.record import DIGEST_SIZE, Manifest
 
 _READ_AT_ONCE = 64
 
@@ -99,6 +105,7 @@ class Source:
         self._base, self._loading = unwrap(dataset)[0], loading or {}
         self._seeded = SeededCalls(dataset)
         self._given_subjects = subjects
+        self._no_inputs = [name for name in (row_keys[1], ids, subjects) if isinstance(name, str)]
 
         given = _column(dataset, ids, f"{split}_ids".lstrip("_"))
         if ids is None and self.rows.folders is not None:
@@ -114,9 +121,7 @@ class Source:
         if train is not None and ids is None and not self._shares_root(train):
             places = _by_subject(subjects) if given is None and subjects is not None else own_ids
             own_ids = [f"{prefix}/{place}" for place in places]
-        self.dataset_ids = DatasetIds(
-            own_ids, subjects, positional=given is None and train is None, subject_numbers=numbers
-        )
+        self.dataset_ids = DatasetIds(own_ids, subjects, given is None and train is None, given is None, numbers)
         if train is not None and ids is not None:
             self._refuse_shared_ids(train, split)
 
@@ -156,24 +161,21 @@ class Source:
                 inputs[place] = preparation(inputs[place])
         return inputs, identities
 
-    def _read(self, indices: Sequence[int], as_format_1: bool = False) -> tuple[list[Any], Identities]:
+    def _read(self, indices: Sequence[int], as_format: int = FORMAT) -> tuple[list[Any], Identities]:
         """The inputs that the dataset gives, and their identities. Each is read under a seed from its id alone."""
         ids, folders = [self.dataset_ids.ids[index] for index in indices], self.rows.folders
         # Format 1 took the labels of joined folders as numbers.
-        by_number = as_format_1 and folders is not None and len(folders.folders) > 1
-        with ExitStack() as stack:
-            taps = [
-                stack.enter_context(tapped(leaf)) for leaf in {id(leaf): leaf for leaf in leaves(self._base)}.values()
-            ]
+        by_number = as_format == 1 and folders is not None and len(folders.folders) > 1
+        with tapped(leaves(self._base), TRANSFORMS[:1] if as_format == 2 else TRANSFORMS) as heard:
 
             def read_one(place: int) -> tuple[Any, Label, list[Any], bytes | None]:
                 index, id_ = indices[place], ids[place]
-                for tap in taps:
-                    tap.content = None
+                heard.clear()
                 row = self.rows.read(index, id_)
                 inputs, label = self.rows.split(row, index, id_)
-                rest = [] if as_format_1 else self.rows.rest(row, label)
-                content = self._file_content(index) or next((tap.content for tap in taps if tap.content), None)
+                rest = [] if as_format == 1 else self.rows.rest(row, label)
+                content = self._file_content(index) or (self._stored_content(index) if as_format != 2 else None)
+                content = content or next(iter(heard), None)
                 return inputs, row[1] if by_number else label, rest, content
 
             places = range(len(ids))
@@ -191,6 +193,18 @@ class Source:
         identities = Identities(_table(contents), _table([fingerprint for _, fingerprint in pairs]), labels)
         return [inputs for inputs, *_ in examples], identities
 
+    @cached_property
+    def _stored(self) -> tuple[list[Any], Any]:
+        """Each Hugging Face dataset in this one without its transform, and each example's place in them."""
+        parts = [as_stored(leaf) for leaf in leaves(self.rows.dataset)]
+        return parts, leaf_places(self.rows.dataset) if any(part is not None for part in parts) else None
+
+    def _stored_content(self, index: int) -> bytes | None:
+        parts, places = self._stored
+        if places is None or (part := parts[places[index, 0]]) is None:
+            return None
+        return digests(stored_input(part[int(places[index, 1])], self.rows.keys[0], self._no_inputs))[0]
+
     def _file_content(self, index: int) -> bytes | None:
         return None if self.rows.folders is None else file_content(self.rows.folders.path(index))
 
@@ -206,27 +220,24 @@ class Source:
         return Identities(_table([c or blank for c in contents]), _table(fingerprints), np.array(labels, dtype=object))
 
     @property
-    def has_new_fingerprints(self) -> bool:
-        """Whether its fingerprints differ from those that format 1 took of the same examples."""
-        folders = self.rows.folders
-        if folders is not None:
-            return folders.is_plain() or len(folders.folders) > 1
-        # What workers have seen of the rows is not known here.
-        return self.rows.has_more or bool(self._loading.get("num_workers"))
+    def has_new_contents(self) -> bool:
+        """Whether format 2 took its contents after a transform, and so knows them otherwise."""
+        is_joint = any(transforms_of(leaf, TRANSFORMS[1:]) for leaf in leaves(self._base))
+        return self.rows.folders is None and (is_joint or self._stored[1] is not None)
 
-    def identify(self, indices: Sequence[int], decode: bool = False) -> Identities:
+    def identify(self, indices: Sequence[int], as_format: int = FORMAT) -> Identities:
         """Read some examples, passing over any that cannot be read.
 
-        Image files are not decoded, so those with a transform get no fingerprint. With `decode`, every example gets
-        the fingerprint that format 1 gave it.
+        Image files are not decoded, so those with a transform get no fingerprint. With `as_format` 1, every example
+        gets the fingerprint that format gave it, and with 2, the content.
         """
-        if self.rows.folder_classes is not None and not decode:
+        if self.rows.folder_classes is not None and as_format != 1:
             return self._of_files(indices, [self._file_content(index) for index in indices])
-        return self._identify(indices, as_format_1=decode)[0]
+        return self._identify(indices, as_format)[0]
 
-    def _identify(self, indices: Sequence[int], as_format_1: bool) -> tuple[Identities, list[str]]:
+    def _identify(self, indices: Sequence[int], as_format: int) -> tuple[Identities, list[str]]:
         """The identities with their fingerprints, and why some examples could not be read."""
-        if self.rows.plain_folders is not None and not as_format_1:
+        if self.rows.plain_folders is not None and as_format != 1:
             return self._of_files(indices, [self._file_content(index) for index in indices]), []
         # A dataset may open a file on its first read. Workers that start later would share that handle.
         is_inert = all(type(part) in (TensorDataset, list) for part in leaves(self.rows.dataset))
@@ -234,17 +245,17 @@ class Source:
         parts = [indices[start : start + _READ_AT_ONCE] for start in range(0, len(indices), _READ_AT_ONCE)]
         if loading.get("num_workers", 0) > len(parts):
             loading = loading | {"num_workers": len(parts)}
-        read = list(in_workers(partial(self._try_to_read, as_format_1=as_format_1), parts, loading))
+        read = list(in_workers(partial(self._try_to_read, as_format=as_format), parts, loading))
         found = Identities.joined([Identities.blank(0), *(identities for identities, _ in read)])
         return found, [cause for _, causes in read for cause in causes]
 
-    def _try_to_read(self, indices: Sequence[int], as_format_1: bool) -> tuple[Identities, list[str]]:
+    def _try_to_read(self, indices: Sequence[int], as_format: int) -> tuple[Identities, list[str]]:
         try:
-            return self._read(indices, as_format_1)[1], []
+            return self._read(indices, as_format)[1], []
         except UnlearningError as error:
             if len(indices) == 1:
                 return Identities.blank(1), [str(error)]
-        singles = [self._try_to_read([index], as_format_1) for index in indices]
+        singles = [self._try_to_read([index], as_format) for index in indices]
         return Identities.joined([one for one, _ in singles]), [cause for _, causes in singles for cause in causes]
 
     def indices_of(self, ids: list[Id]) -> list[int]:
@@ -258,7 +269,7 @@ class Source:
         places = [place for place, k in enumerate(keys(manifest.ids)) if k in known]
         found = Identities.blank(len(manifest.ids))
         indices = [known[key(manifest.ids[place])] for place in places]
-        read, causes = self._identify(indices, as_format_1=not manifest.contents.any())
+        read, causes = self._identify(indices, FORMAT if manifest.contents.any() else 1)
         found.put(places, read)
         is_read, differs = found.fingerprints.any(1), (found.fingerprints != manifest.fingerprints).any(1)
         missing, changed = ([manifest.ids[p] for p in np.flatnonzero(m)] for m in (~is_read, is_read & differs))

@@ -1,7 +1,6 @@
 """Keeping a model that holds an erased example from being served."""
 
 import weakref
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,9 +9,10 @@ from torch.utils.hooks import RemovableHandle
 
 from torch_unlearn.core.classifier import CoreSetClassifier
 from torch_unlearn.errors import UnlearningError
+from torch_unlearn.files.record import RunRecord
+from torch_unlearn.files.tracking import verdict_of
+from torch_unlearn.ledger.ledger import Ledger
 from torch_unlearn.requests.driver import LISTENERS
-from torch_unlearn.store.index import FileIndex
-from torch_unlearn.store.record import RunRecord
 
 _STALE = (
     "This model holds an erased example: it was trained on one that has since been erased. Call data.unlearn([]) on "
@@ -37,7 +37,7 @@ class _Refusal:
 
 
 _refusals: weakref.WeakKeyDictionary[nn.Module, tuple[_Refusal, RemovableHandle]] = weakref.WeakKeyDictionary()
-_watched: weakref.WeakKeyDictionary[nn.Module, tuple[FileIndex, RunRecord]] = weakref.WeakKeyDictionary()
+_watched: weakref.WeakKeyDictionary[nn.Module, tuple[Ledger, RunRecord]] = weakref.WeakKeyDictionary()
 
 
 def block(model: nn.Module, reason: str) -> None:
@@ -68,11 +68,11 @@ def is_blocked(model: nn.Module) -> bool:
     return model in _refusals and bool(_refusals[model][0].handles)
 
 
-def watch(model: nn.Module, index: FileIndex | None, record: RunRecord | None) -> None:
+def watch(model: nn.Module, ledger: Ledger | None, record: RunRecord | None) -> None:
     """Stop the model as soon as this process erases one of the record's examples. Without a record, do not."""
     _watched.pop(model, None)
-    if index is not None and record is not None:
-        _watched[model] = index, record
+    if ledger is not None and record is not None:
+        _watched[model] = ledger, record
 
 
 def is_watched(model: nn.Module) -> bool:
@@ -81,16 +81,16 @@ def is_watched(model: nn.Module) -> bool:
 
 def block_if_stale(model: nn.Module) -> None:
     """Stop a watched model that holds an erased example, and let any other run."""
-    index, record = _watched.get(model, (None, None))
-    if index is not None and record is not None and index.cores.erased_in(record).any():
+    ledger, record = _watched.get(model, (None, None))
+    if ledger is not None and record is not None and verdict_of(ledger, record).hits:
         block(model, _STALE)
     else:
         unblock(model)
 
 
-def _stop_stale_models(ledger: Path, ledger_id: str) -> None:
-    for model, (index, _) in list(_watched.items()):
-        if (index.ledger.path, index.ledger.id) == (ledger, ledger_id) and not is_blocked(model):
+def _stop_stale_models(changed: Ledger) -> None:
+    for model, (ledger, _) in list(_watched.items()):
+        if (ledger.path, ledger.id) == (changed.path, changed.id) and not is_blocked(model):
             block_if_stale(model)
 
 

@@ -14,6 +14,7 @@ from torch_unlearn.core.receipt import Receipt
 from torch_unlearn.data.batches import Batches
 from torch_unlearn.data.source import Source
 from torch_unlearn.errors import UnlearningError
+from torch_unlearn.files.record import RunRecord
 from torch_unlearn.lightning.checkpoint_io import GuardedIO
 from torch_unlearn.lightning.converting import Converted, arguments_for
 from torch_unlearn.lightning.datasets import Datasets
@@ -21,8 +22,8 @@ from torch_unlearn.lightning.extension import extend_run
 from torch_unlearn.lightning.loaders import listed
 from torch_unlearn.lightning.probe import LinearProbe
 from torch_unlearn.lightning.run import Run, State
-from torch_unlearn.requests.parse import Reference
-from torch_unlearn.store.record import RunRecord
+from torch_unlearn.requests.recording import readmit
+from torch_unlearn.requests.request import Names, Reference
 
 
 class UnlearningDataModule(Datasets, Converted):
@@ -38,8 +39,8 @@ class UnlearningDataModule(Datasets, Converted):
         subjects: The owner of each example: a list, a mapping from ids, or the name of a column. Likewise
             `val_subjects` and `test_subjects`.
         train_transform: Applied to inputs in training only, under random state seeded by (seed, id, epoch).
-        name: The dataset's name. Runs with the same name have the same ids and subjects, on your word.
-        ledger: The ledger's path. By default the project's unlearning.sqlite.
+        name: The dataset's name. Runs with the same name have the same ids, on your word.
+        ledger: The ledger's path, in a folder that exists. By default the project's.
         classes: Class names by number. By default in alphabetical order.
         input_key: Where a row has its input, if not in the usual place: a key of a dict, a place in a tuple, or
             columns of a DataFrame. Likewise `label_key`, which may name a class that stands beside another target.
@@ -85,8 +86,10 @@ class UnlearningDataModule(Datasets, Converted):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the datasets and the ledger. It answers for no model until it is fitted."""
-        ledger = self.ledger if self.index is None else self.index.ledger.path
-        return vars(self) | dict.fromkeys(("trainer", "index", "latest_run", "_earlier_run")) | {"ledger": ledger}
+        ledger = self.ledger if self.found_ledger is None else self.found_ledger.path
+        return (
+            vars(self) | dict.fromkeys(("trainer", "found_ledger", "latest_run", "_earlier_run")) | {"ledger": ledger}
+        )
 
     @property
     def run(self) -> Run:
@@ -144,10 +147,10 @@ class UnlearningDataModule(Datasets, Converted):
             ids: Ids of training, validation or test examples.
             subjects: People, all of whose examples are to go.
             reference: Your ticket's number, or a mapping from names to their own. The ledger keeps it in clear.
-            purge: Delete other runs' stale files where they cannot be updated.
+            purge: Delete the stale files that cannot be updated, other programs' too.
 
         Returns:
-            A receipt. It is not `done` while a file of another run still holds an erased example.
+            A receipt. It is not `done` while a file still holds an erased example.
 
         Raises:
             PendingError: If the request was recorded and could not be finished.
@@ -158,7 +161,7 @@ class UnlearningDataModule(Datasets, Converted):
             True
         """
         with self.run.driver(purge) as driver:
-            receipt = driver.erase(indices, ids, subjects, reference)
+            receipt = driver.erase(Names(indices, ids, subjects, reference))
         if not receipt.done:
             warnings.warn(f"The request is pending. {' '.join(receipt.pending)}", stacklevel=2)
         return receipt
@@ -183,7 +186,7 @@ class UnlearningDataModule(Datasets, Converted):
             raise UnlearningError("`ids` and `subjects` describe a new dataset. Pass that too.")
         training_set = self.training_set if train_dataset is None else (train_dataset, listed(ids), listed(subjects))
         with self.run.driver() as driver:
-            driver.reselect(lambda: self.run.select_again(training_set, self.run.current, drop_missing))
+            driver.renew("reselect", lambda: self.run.select_again(training_set, self.run.current, drop_missing))
 
     def extend(self, train_dataset: Dataset | None = None, *, ids: Any = None, subjects: Any = None) -> None:
         """Query new examples against the core, keep all of that core, and train once. The old data may be gone.
@@ -207,7 +210,7 @@ class UnlearningDataModule(Datasets, Converted):
             raise UnlearningError("`ids` and `subjects` describe a new dataset. Pass that too.")
         run, new = self.run, None if train_dataset is None else (train_dataset, listed(ids), listed(subjects))
         with run.driver() as driver:
-            driver.extend(lambda: extend_run(self, run.trainer, run.model, new, run.current))
+            driver.renew("extend", lambda: extend_run(self, run.trainer, run.model, new, run.current))
 
     def readmit(self, indices: Any = None, *, ids: Any = None, subjects: Any = None) -> None:
         """Undo a mistaken erasure, on the record. The examples can come back at the next `reselect()` or fit.
@@ -219,7 +222,8 @@ class UnlearningDataModule(Datasets, Converted):
             >>> data.readmit(subjects=["ann"])
         """
         with self.run.driver() as driver:
-            driver.readmit(indices, ids, subjects)
+            names = Names(indices, ids, subjects)
+            driver.on_rank_zero(lambda: readmit(driver.ledger, driver.record, driver.splits, names))
 
     def setup(self, stage: str) -> None:
         if (trainer := self.trainer) is None:

@@ -1,5 +1,6 @@
 """The part of the DataModule that knows the datasets, makes their loaders and finds the ledger."""
 
+import uuid
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -15,11 +16,17 @@ from torch_unlearn.core.limits import check_count
 from torch_unlearn.data.balance import sampler_weights
 from torch_unlearn.data.batches import Batches, EpochBatchSampler
 from torch_unlearn.data.classes import Numbering
+from torch_unlearn.data.folders import is_folder, leaves
 from torch_unlearn.data.keys import Key
 from torch_unlearn.data.preparation import Preparation
 from torch_unlearn.data.source import Source, default_name
 from torch_unlearn.data.workers import unchanged
 from torch_unlearn.errors import UnlearningError
+from torch_unlearn.files import disk, tracking
+from torch_unlearn.files.project import ledger_for_run
+from torch_unlearn.files.record import RunRecord
+from torch_unlearn.ledger.cores import Dataset as DatasetEntry
+from torch_unlearn.ledger.ledger import Ledger
 from torch_unlearn.lightning.loaders import (
     LOADER_OPTIONS,
     WORKER_OPTIONS,
@@ -31,11 +38,6 @@ from torch_unlearn.lightning.loaders import (
 )
 from torch_unlearn.lightning.saving import output_folders
 from torch_unlearn.requests.screening import Screening
-from torch_unlearn.store import files
-from torch_unlearn.store.finding import ledger_for_run
-from torch_unlearn.store.index import FileIndex
-from torch_unlearn.store.record import RunRecord
-from torch_unlearn.store.scopes import Scope
 
 
 class Datasets(LightningDataModule):
@@ -45,7 +47,7 @@ class Datasets(LightningDataModule):
         source: The training set.
         held_out: The validation and test sets, under "val" and "test", and further ones under "val/set2" and so on.
         sampler_weights: Those of the sampler that `balance` stands in for, which a selection checks.
-        index: The index of the ledger that was first used, whichever Trainer comes later.
+        found_ledger: The ledger that was first used, whichever Trainer comes later.
         held_out_beside: Once new data has joined, the first training set, which gave the held-out sets their
             default ids and subjects.
     """
@@ -100,7 +102,7 @@ class Datasets(LightningDataModule):
         self.train_transform, self.collate_fn, self.loader_options = train_transform, collate_fn, loader_options
         self.source, self.held_out = self.read_sources(*self.training_set)
         self.name: str = name or default_name(train_dataset)
-        self.index: FileIndex | None = None
+        self.found_ledger: Ledger | None = None
         self.sampler_weights = None if sampler is None else sampler_weights(sampler, len(self.source.dataset_ids.ids))
         if val_dataset is None and type(self).val_dataloader is Datasets.val_dataloader:
             # Lightning takes a hook that is not overridden to mean that there is no such data.
@@ -133,27 +135,40 @@ class Datasets(LightningDataModule):
         return [self.source, *self.held_out.values()]
 
     @property
-    def own_index(self) -> FileIndex:
-        """The ledger's index, for code that runs on the first rank once it has been opened."""
-        assert self.index is not None
-        return self.index
+    def folders(self) -> list[Path]:
+        """The image folders that the sets are read from, which a search for models leaves out."""
+        parts = (part for source in self.splits for part in leaves(source.rows.dataset))
+        return [Path(part.root).resolve() for part in parts if is_folder(part)]
 
-    def open_index(self, trainer: Trainer) -> FileIndex | None:
-        """The ledger's index, on the first rank."""
-        if self.index is None and trainer.is_global_zero:
-            root = files.locate(trainer.default_root_dir).resolve()
-            self.index = FileIndex(ledger_for_run(root, output_folders(trainer), self.ledger))
-        return self.index
+    @property
+    def own_ledger(self) -> Ledger:
+        """The ledger, for code that runs on the first rank once it has been opened."""
+        assert self.found_ledger is not None
+        return self.found_ledger
+
+    def ledger_for(self, trainer: Trainer, make: bool) -> Ledger | None:
+        root = disk.locate(trainer.default_root_dir).resolve()
+        return self.found_ledger or ledger_for_run(root, output_folders(trainer), self.folders, self.ledger, make)
+
+    def open_ledger(self, trainer: Trainer) -> None:
+        """Find or make the ledger, on the first rank."""
+        self.found_ledger = self.ledger_for(trainer, make=True) if trainer.is_global_zero else None
+
+    def described(self, source: Source, before: RunRecord | None) -> DatasetEntry:
+        """A training set as the ledger is to know it, for a new run or for the next generation of one."""
+        ids, keeps_name = source.dataset_ids, before is not None and not self.is_named
+        name, is_named = (before.dataset, before.is_named) if before and keeps_name else (self.name, self.is_named)
+        run = before.run if before else uuid.uuid4().hex
+        return DatasetEntry("", run, name, is_named, ids.positional, ids.subjects is not None, len(ids.ids))
 
     def survivors(self, source: Source, record: RunRecord, writes: bool) -> Sequence[int]:
-        """The indices of a held-out set that are not erased. If it `writes`, the ledger learns the others' content."""
-        if self.index is None:
+        """The indices of a run's set that are not erased. If it `writes`, the ledger learns the others' content."""
+        if self.found_ledger is None:
             return range(len(source.dataset_ids.ids))
-        screening = Screening(self.index, source, record.dataset, self.is_named, Scope.of(record))
-        keep = screening.survivors(may_read_erased=writes)
+        screening = Screening(self.found_ledger, tracking.dataset_of(self.found_ledger, record), [source])
+        keep = screening.survivors(reads_erased=writes)
         if writes and not keep.all():
-            with self.index.ledger.lock():
-                screening.save()
+            screening.learn(record.selection)
         return keep.nonzero()[0].tolist()
 
     def worker_options(self) -> dict[str, Any]:

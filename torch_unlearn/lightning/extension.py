@@ -18,16 +18,17 @@ from torch_unlearn.core.samplers import describe, extend_core
 from torch_unlearn.data.seeding import isolated
 from torch_unlearn.data.source import Source
 from torch_unlearn.errors import UnlearningError, some
+from torch_unlearn.files import tracking
+from torch_unlearn.files.record import Manifest, RunRecord
+from torch_unlearn.ledger.ledger import Ledger
 from torch_unlearn.lightning.datasets import Datasets
 from torch_unlearn.lightning.probe import LinearProbe
 from torch_unlearn.lightning.sampling import sampling_of
 from torch_unlearn.lightning.selection import Selection, Selector, head_of, log, new_core
 from torch_unlearn.lightning.targets import takes_any_target
 from torch_unlearn.requests.datasets import Identities
-from torch_unlearn.requests.joining import JoiningScreening, has_positions, run_layout, surviving
 from torch_unlearn.requests.learner import NewCore
 from torch_unlearn.requests.screening import Screening
-from torch_unlearn.store.record import Manifest, RunRecord
 
 # A dataset with its ids and its subjects, as the user gives them.
 TrainingSet = tuple[Any, Any, Any]
@@ -92,8 +93,19 @@ class Extender(Selector):
             return Selection(manifest, pool.take(choice.positions), classes, num_classes)
 
     def _screening(self) -> Screening:
-        is_named = self.data.is_named and self.data.name == self.before.dataset
-        return JoiningScreening(self.data.own_index, self.source, self.before, is_named)
+        """New data shares no content with the old, and is the same dataset on the user's word."""
+        ledger, ids = self.data.own_ledger, self.source.dataset_ids.indices
+        dataset = tracking.dataset_of(ledger, self.before)._replace(key="")
+        if dataset.positional and (size := dataset.size) is not None:
+            taken = [k for k in ids if isinstance(k, int) and 0 <= k < size]
+            if taken and not _has_positions(self.source, self.before):
+                raise UnlearningError(
+                    f"The run's ids are the positions of its {size:,} examples, so {some(taken, 3)} mean other "
+                    f"examples than these. Nothing was changed: pass ids=range({size}, {size + len(ids)})."
+                )
+            added = len(ids) - len(taken)
+            dataset = dataset._replace(positional=all(k in ids for k in range(size, size + added)), size=size + added)
+        return Screening(ledger, dataset, [self.source, *self.data.splits[1:]])
 
     def _numbered_as(self, seen: Identities) -> RunRecord:
         """New data need not have every class, so one that it lacks has not been renamed."""
@@ -167,13 +179,28 @@ def _source_of(data: Datasets, new: TrainingSet, record: RunRecord, first_free: 
 
 def _first_free(data: Datasets, new: TrainingSet, record: RunRecord) -> int | None:
     """The id of the first new example in a run that goes by position, unless the dataset starts with the old ones."""
-    layout = run_layout(data.own_index, record)
-    if layout is None or new[1] is not None:
-        return None
-    source = data.read_training_set(*new)
-    # The core's examples are the only ones that are known not to be erased.
-    witnesses = [k for k in keys(record.manifest.ids) if isinstance(k, int) and k < len(new[0])]
-    return None if has_positions(source, witnesses, layout) else len(layout)
+    size = tracking.dataset_of(data.own_ledger, record).size if record.positional else None
+    return None if size is None or new[1] is not None or _has_positions(data.read_training_set(*new), record) else size
+
+
+def _has_positions(source: Source, record: RunRecord) -> bool:
+    """Whether a dataset has some of a core's examples at their positions, and no others there."""
+    known, core = source.dataset_ids.indices, record.manifest
+    shared = core.keeping(np.array([isinstance(k, int) and k in known for k in keys(core.ids)], dtype=bool))
+    return bool(shared.ids) and np.array_equal(source.identify(source.indices_of(shared.ids)).contents, shared.contents)
+
+
+def _surviving(ledger: Ledger, record: RunRecord) -> RunRecord:
+    """The record without its erased examples."""
+    if len(record.manifest.ids) and not record.manifest.contents.any():
+        raise UnlearningError(
+            "This core has format 1, which does not know its examples by content, so new ones cannot be checked "
+            "against it. Nothing was changed: reselect once, with the data that the run was trained on."
+        )
+    verdict = tracking.verdict_of(ledger, record)
+    for doubt in verdict.doubts:
+        raise UnlearningError(f"The core may hold an erased example: {doubt.why}. Nothing was changed.")
+    return tracking.without(ledger, record, verdict.erased)
 
 
 def _joined(old: Source, new: Source, is_positional: bool) -> TrainingSet:
@@ -195,7 +222,7 @@ def extend_run(
 ) -> NewCore:
     """A core grown by `new`, which joins the training set when it takes effect, or with None, by the training set."""
     on_rank_zero = Group(trainer.world_size > 1).on_rank_zero
-    record = on_rank_zero(lambda: surviving(data.own_index, record))
+    record = on_rank_zero(lambda: _surviving(data.own_ledger, record))
     if new is None:
         training_set = data.training_set
         whole = source = _source_of(data, training_set, record, None)
@@ -209,4 +236,4 @@ def extend_run(
         data.training_set, data.source = training_set, whole
 
     extender = Extender(data, trainer, model, source, whole, record)
-    return new_core(extender, extender.extend())._replace(take_effect=take_effect)
+    return new_core(extender, extender.extend(), is_grown=True)._replace(take_effect=take_effect)

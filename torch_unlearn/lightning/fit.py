@@ -6,9 +6,11 @@ from typing import Any
 
 from torch_unlearn.data.seeding import remember_random_state
 from torch_unlearn.data.source import Source
+from torch_unlearn.errors import UnlearningError
+from torch_unlearn.files import tracking
+from torch_unlearn.files.record import NO_EXAMPLES
 from torch_unlearn.lightning import _compat, observing, preflight, repeatable, steering
 from torch_unlearn.lightning.learner import NetworkLearner
-from torch_unlearn.store.record import NO_EXAMPLES
 
 
 class NetworkFit:
@@ -50,13 +52,25 @@ class NetworkFit:
             conditions=repeatable.conditions(trainer, data),
             resumed=self.is_resumed,
         )
+        if learner.observer is None:
+            learner.group.on_rank_zero(self._enter_validation)
         if learner.staging is not None:
             learner.staging.start(trainer)
+
+    def _enter_validation(self) -> None:
+        """Enter the core with the examples that steer it, in the transaction that tests those."""
+        ledger, record = self.data.own_ledger, self.learner.record
+        with ledger.transaction():
+            if record.validation.ids and tracking.verdict_of(ledger, record).erased[len(record.manifest.ids) :].any():
+                raise UnlearningError("A validation example was erased just as the fit began. Start it again.")
+            tracking.enter_core(ledger, record)
 
     def _of_weights(self) -> list[str]:
         if self.is_resumed:
             return []
-        return self.learner.group.on_rank_zero(lambda: observing.of_weights(self.data.index, self.model, "model"))
+        return self.learner.group.on_rank_zero(
+            lambda: observing.of_weights(self.data.found_ledger, self.model, "model")
+        )
 
     def on_train_start(self) -> None:
         if self.is_resumed:
@@ -69,14 +83,15 @@ class NetworkFit:
             preflight.refuse(self._of_weights())
             # A checkpoint that could not be read again is refused now, and not after an epoch.
             learner.checkpoint()
-            if self.data.index is not None and learner.observer is None:
-                self._weights = observing.WeightLog(self.data.index, self.model, learner.record.initial.values())
+            if self.data.found_ledger is not None and learner.observer is None:
+                self._weights = observing.WeightLog(self.data.found_ledger, self.model, learner.record)
             self._has_stepped = True
         if learner.observer is not None and self.trainer.global_step == learner.watched_step:
             # The checkpoint that is being verified may have been saved by the clock, or by hand.
             learner.observer(learner.checkpoint())
 
     def on_validation_start(self) -> None:
+        self.note_weights()
         # Otherwise the number of validation examples could change the random numbers of training.
         self._restore_random = remember_random_state()
 
@@ -86,6 +101,9 @@ class NetworkFit:
             preflight.refuse(steering.of_metrics(self.trainer))
 
     def note_weights(self, checkpoint: dict[str, Any] | None = None) -> None:
-        """Enter the model's weights in the ledger as trained, and those of a checkpoint, which may be averages."""
+        """Enter the model's weights in the ledger as trained, and those of a checkpoint, which may be averages.
+
+        That is done after every epoch and at every validation too, where the user's own code may save them.
+        """
         if self._weights is not None:
             self._weights.note(checkpoint["state_dict"].values() if checkpoint else ())

@@ -12,6 +12,9 @@ from lightning.pytorch.trainer.states import TrainerStatus
 from torch_unlearn.core.group import Group
 from torch_unlearn.data.seeding import isolated
 from torch_unlearn.errors import UnlearningError
+from torch_unlearn.files.record import RunRecord
+from torch_unlearn.files.tensors import state_digest
+from torch_unlearn.ledger.index import File
 from torch_unlearn.lightning import _compat, repeatable
 from torch_unlearn.lightning.blocking import unblock
 from torch_unlearn.lightning.datasets import Datasets
@@ -19,9 +22,6 @@ from torch_unlearn.lightning.saving import dump, model_checkpoints
 from torch_unlearn.lightning.snapshot import Snapshot
 from torch_unlearn.lightning.staging import Staging
 from torch_unlearn.requests.learner import CannotCompare, CoreRows, expect_conditions
-from torch_unlearn.store.index import TrackedFile
-from torch_unlearn.store.record import RunRecord
-from torch_unlearn.store.tensors import state_digest
 
 
 class NetworkLearner:
@@ -57,7 +57,7 @@ class NetworkLearner:
         if record is not None:
             self.group.on_rank_zero(lambda: self.data.source.check_core(record.manifest))
 
-    def refit(self, record: RunRecord, rows: CoreRows | None = None, old: Sequence[TrackedFile] = ()) -> list[Path]:
+    def refit(self, record: RunRecord, rows: CoreRows | None = None, old: Sequence[File] = ()) -> list[Path]:
         assert self.snapshot is not None
         before = [saver.state_dict() for saver in model_checkpoints(self.trainer)]
         self.record, self.is_behind, self.best = record, True, None
@@ -73,9 +73,9 @@ class NetworkLearner:
         self.is_behind = False
         return written
 
-    def _fit(self, old: Sequence[TrackedFile]) -> list[Path]:
+    def _fit(self, old: Sequence[File]) -> list[Path]:
         trainer = self.trainer
-        staging = self.staging = None if self.observer else Staging(self.record.run, self.data.index, old)
+        staging = self.staging = None if self.observer else Staging(self.record.run, self.data.found_ledger, old)
         on_interrupt = signal.getsignal(signal.SIGINT)
         _compat.allow_resuming(trainer, False)
         try:

@@ -7,11 +7,10 @@ from typing import Any, Self
 import torch
 from lightning.pytorch import LightningModule
 
+from torch_unlearn.files import checkpoints, disk, tracking
+from torch_unlearn.files.project import find_ledger
+from torch_unlearn.files.record import KEY, RunRecord
 from torch_unlearn.lightning.blocking import watch
-from torch_unlearn.store import checkpoints, files
-from torch_unlearn.store.finding import find_ledger
-from torch_unlearn.store.index import FileIndex
-from torch_unlearn.store.record import KEY, RunRecord
 
 
 class CheckedModule(LightningModule):
@@ -42,20 +41,19 @@ class CheckedModule(LightningModule):
         kwargs.setdefault("weights_only", True)
         if not isinstance(checkpoint_path, str | os.PathLike):
             return super().load_from_checkpoint(checkpoint_path, *args, **kwargs)
-        path = files.locate(checkpoint_path).resolve()
-        checkpoint, record, index = checkpoints.load(path), None, None
+        path = disk.locate(checkpoint_path).resolve()
+        checkpoint, record, ledger = checkpoints.load(path), None, None
         if KEY in checkpoint:
             record = RunRecord.of(checkpoint, path)
             if (ledger := find_ledger(record.ledger, path)) is not None:
-                index = FileIndex(ledger)
-                index.refuse_stale(record, path)
+                tracking.refuse_stale(ledger, record, path)
         cls.check_arguments(path, checkpoint, kwargs)
         # What was checked is what is loaded, even if another process replaces the file meanwhile.
         content = checkpoints.serialize(checkpoints.made_plain(checkpoint))
         content.seek(0)
         model: Self = super().load_from_checkpoint(content, *args, **kwargs)
         model.loaded_from = path
-        watch(model, index, record)
+        watch(model, ledger, record)
         return model
 
     @classmethod

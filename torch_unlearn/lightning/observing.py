@@ -1,6 +1,5 @@
 """Observing what trains the model: its batches, its optimizers and the weights that it starts from."""
 
-import contextlib
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -8,11 +7,12 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 
-from torch_unlearn.errors import UnlearningError, some
+from torch_unlearn.errors import some
+from torch_unlearn.files.record import RunRecord
+from torch_unlearn.files.tensors import all_weight_digests, find_trained, note_weights, weight_digests
+from torch_unlearn.ledger.index import note_trained
+from torch_unlearn.ledger.ledger import Ledger
 from torch_unlearn.lightning.repeatable import tensors_of
-from torch_unlearn.store import checkpoints
-from torch_unlearn.store.index import FileIndex
-from torch_unlearn.store.tensors import all_weight_digests, find_trained, note_trained, weight_digests
 
 # What the fits of this process made of each model, whichever ledger they had.
 _produced: weakref.WeakKeyDictionary[nn.Module, set[int]] = weakref.WeakKeyDictionary()
@@ -44,13 +44,12 @@ def of_optimizers(trainer: Trainer, model: LightningModule, can_reset: Callable[
     return problems
 
 
-def of_weights(index: FileIndex | None, module: nn.Module | None, role: str) -> list[str]:
+def of_weights(ledger: Ledger | None, module: nn.Module | None, role: str) -> list[str]:
     """The problem of a model or an encoder that has weights which a fit produced."""
-    if index is None or module is None:
+    if ledger is None or module is None:
         return []
     tensors, produced = tensors_of(module), _produced.get(module, set())
-    _note_format_1(index)
-    trained = find_trained(index.ledger, tensors)
+    trained = find_trained(ledger, tensors)
     trained = trained or [name for name, tensor in tensors.items() if produced and weight_digests(tensor) & produced]
     if not trained:
         return []
@@ -61,32 +60,22 @@ def of_weights(index: FileIndex | None, module: nn.Module | None, role: str) -> 
     ]
 
 
-def _note_format_1(index: FileIndex) -> None:
-    """Format 1 noted no weights, so they are taken from its checkpoints, once."""
-    for file in index.unnoted():
-        with contextlib.suppress(UnlearningError):
-            checkpoint, record = checkpoints.open_checkpoint(file.path)
-            initial = all_weight_digests(record.initial.values())
-            note_trained(index.ledger, all_weight_digests(checkpoint["state_dict"].values()) - initial)
-        index.mark_noted(file)
-
-
 class WeightLog:
-    """Notes in the ledger the weights that one fit produces. It is made at the fit's first step.
+    """Notes in the ledger the weights that one fit produces. It is made at the fit's first step."""
 
-    Args:
-        initial: The run's initial weights, which stay untrained even if a resumed fit goes back to them.
-    """
-
-    def __init__(self, index: FileIndex, model: nn.Module, initial: Iterable[Tensor]) -> None:
-        self.index, self.model = index, model
-        self._known = all_weight_digests([*tensors_of(model).values(), *initial])
+    def __init__(self, ledger: Ledger, model: nn.Module, record: RunRecord) -> None:
+        self.ledger, self.model, self.record = ledger, model, record
+        # The initial weights stay untrained, even if a resumed fit goes back to them.
+        self._known = all_weight_digests([*tensors_of(model).values(), *record.initial.values()])
 
     def note(self, more: Iterable[Any]) -> None:
         """Note the model's weights, and any `more`."""
         tensors = [part for part in (*tensors_of(self.model).values(), *more) if isinstance(part, Tensor)]
         distinct = {(part.device, part.data_ptr(), part.shape): part for part in tensors if not part.is_sparse}
-        if new := all_weight_digests(distinct.values()) - self._known:
-            note_trained(self.index.ledger, new)
+        digests = [(part, weight_digests(part, rounded=True) - self._known) for part in distinct.values()]
+        if new := set().union(*(found for _, found in digests)):
+            with self.ledger.transaction():
+                note_trained(self.ledger, new)
+                note_weights(self.ledger, self.record, [part for part, found in digests if found])
             self._known |= new
             _produced.setdefault(self.model, set()).update(new)

@@ -18,14 +18,14 @@ from torch_unlearn.data.encoders import modules_of
 from torch_unlearn.data.folders import is_folder
 from torch_unlearn.data.rows import unwrap
 from torch_unlearn.errors import UnlearningError
+from torch_unlearn.files import disk
+from torch_unlearn.files.checkpoints import unsafe_types
 from torch_unlearn.lightning import _compat, steering
 from torch_unlearn.lightning.datasets import Datasets
 from torch_unlearn.lightning.probe import LinearProbe
 from torch_unlearn.lightning.repeatable import tensors_of
 from torch_unlearn.lightning.sampling import sampling_of
 from torch_unlearn.lightning.saving import TrackedIO, model_checkpoints, output_places
-from torch_unlearn.store import files
-from torch_unlearn.store.checkpoints import unsafe_types
 
 SPAWN = (
     "The strategies ddp_spawn, ddp_fork and ddp_notebook return only weights to the parent process, which would "
@@ -79,7 +79,7 @@ def _of_outputs(trainer: Trainer) -> list[str]:
     if type(plugin) is not TorchCheckpointIO and not isinstance(plugin, TrackedIO):
         problems.append(f"{type(plugin).__name__} writes files that the ledger cannot track. Remove it.")
     others = [getattr(callback, "ckpt_path", "") for callback in trainer.checkpoint_callbacks]
-    for place in filter(files.is_remote, dict.fromkeys([trainer.default_root_dir, *output_places(trainer), *others])):
+    for place in filter(disk.is_remote, dict.fromkeys([trainer.default_root_dir, *output_places(trainer), *others])):
         problems.append(f"{place} is remote, where files cannot be replaced atomically. Use a local folder.")
     for logger in filter(_compat.may_copy_checkpoints, trainer.loggers if model_checkpoints(trainer) else ()):
         problems.append(

@@ -20,11 +20,11 @@ from torch_unlearn.data.keys import input_of, places
 from torch_unlearn.data.preparation import Preparation, stack
 from torch_unlearn.data.text import as_encoder
 from torch_unlearn.errors import UnlearningError
+from torch_unlearn.files.record import KEY, RunRecord
 from torch_unlearn.lightning import _compat
 from torch_unlearn.lightning.datasets import Datasets
 from torch_unlearn.lightning.loading import CheckedModule
 from torch_unlearn.lightning.metrics import MeanAveragePrecision
-from torch_unlearn.store.record import KEY, RunRecord
 
 
 class LinearProbe(CheckedModule):

@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from torch_unlearn.data import kernels
 from torch_unlearn.data.pretrained import PretrainedEncoder
 from torch_unlearn.errors import UnlearningError, some
+from torch_unlearn.files.record import RunRecord
+from torch_unlearn.files.tensors import environment
 from torch_unlearn.lightning.datasets import Datasets
 from torch_unlearn.lightning.sampling import sampling_of
 from torch_unlearn.requests.learner import differences
-from torch_unlearn.store.record import RunRecord
-from torch_unlearn.store.tensors import environment
 
 _TRAINER_SETTINGS = (
     "world_size",
@@ -57,6 +57,7 @@ def check_schedule(trainer: Trainer, data: Datasets, record: RunRecord) -> None:
     """Refuse to replace a model by one that is trained on another schedule, which is most likely a mistake."""
     before, now = record.conditions, conditions(trainer, data)
     fixed = ["max_epochs", "max_steps", "limit_train_batches", "balance"]
+    fixed += ["validates"] if record.validation.ids else []
     if before["world_size"] == now["world_size"]:
         fixed += ["batch_size", "accumulate_grad_batches"]
     elif now["world_size"] > 1:

@@ -14,8 +14,13 @@ from torch_unlearn.core.group import Group
 from torch_unlearn.data.seeding import remember_random_state, seed_all
 from torch_unlearn.data.source import Source
 from torch_unlearn.errors import UnlearningError
+from torch_unlearn.files import checkpoints, disk, tracking
+from torch_unlearn.files.checkpoints import Model
+from torch_unlearn.files.record import RunRecord
+from torch_unlearn.files.tensors import note_weights
+from torch_unlearn.ledger import index
 from torch_unlearn.lightning import _compat, observing, preflight, repeatable
-from torch_unlearn.lightning.blocking import block, block_if_stale, is_blocked, unblock, watch
+from torch_unlearn.lightning.blocking import block, block_if_stale, unblock, watch
 from torch_unlearn.lightning.datasets import Datasets
 from torch_unlearn.lightning.fit import NetworkFit
 from torch_unlearn.lightning.learner import NetworkLearner
@@ -28,10 +33,8 @@ from torch_unlearn.lightning.snapshot import Snapshot
 from torch_unlearn.lightning.starting import Start, take_snapshot
 from torch_unlearn.requests.driver import Driver
 from torch_unlearn.requests.learner import NewCore
+from torch_unlearn.requests.plan import Means
 from torch_unlearn.requests.probe import ProbeLearner
-from torch_unlearn.store import checkpoints, files
-from torch_unlearn.store.checkpoints import Model
-from torch_unlearn.store.record import RunRecord
 
 _PENDING = "A request is pending, so this model may not be used. Call data.unlearn([]) to finish it."
 
@@ -106,7 +109,7 @@ class Run:
             self.model.record = self.current
         elif self.snapshot is not None and not self.is_busy:
             self.snapshot.stay_with(self.model)
-        watch(self.model, self.data.index, None if self.is_busy or not self.writes else self.current)
+        watch(self.model, self.data.found_ledger, None if self.is_busy or not self.writes else self.current)
 
     def resume(self, record: RunRecord) -> None:
         """Go on with the run of a checkpoint, as its next generation."""
@@ -119,9 +122,9 @@ class Run:
             self.snapshot.go_back(self.model)
         self.take(record)
         self.own_learner.check(record)
-        root = files.locate(self.trainer.default_root_dir)
+        root = disk.locate(self.trainer.default_root_dir)
         generation = self.group.on_rank_zero(
-            lambda: self.data.own_index.next_generation(record.run, root, record.generation)
+            lambda: index.next_generation(self.data.own_ledger, record.run, root, record.generation)
         )
         self.own_learner.record = dataclasses.replace(record, generation=generation)
 
@@ -142,14 +145,17 @@ class Run:
 
     def _select(self, start: Start) -> None:
         data = self.data
-        self.group.on_all_ranks(lambda: data.open_index(self.trainer))
+        self.group.on_all_ranks(lambda: data.open_ledger(self.trainer))
         new = select_core(data, self.trainer, self.model, data.source, None, start.constants())
-        self.take(record := self.group.on_rank_zero(new.enter))
+        record, keep = self.group.on_rank_zero(new.enter)
+        self.take(record)
         if isinstance(self.learner, ProbeLearner):
-            self.learner.refit(record, new.rows)
+            self.learner.refit(record, new.rows.keeping(keep))
+            if data.found_ledger is not None:
+                note_weights(data.found_ledger, record, self.learner.head.state_dict().values())
             self._settle(self.state)
-        if data.index is not None and (pending := data.index.ledger.pending()):
-            log.warning(f"{len(pending)} request(s) are pending. See: torch-unlearn status {data.index.ledger.path}")
+        if data.found_ledger is not None and (pending := data.found_ledger.pending()):
+            log.warning(f"{len(pending)} request(s) are pending. See: torch-unlearn status {data.found_ledger.path}")
 
     def select_again(self, training_set: tuple[Any, Any, Any], record: RunRecord, drop_missing: bool) -> NewCore:
         """A new core from a dataset with its ids and subjects, which becomes the DataModule's when it takes effect."""
@@ -210,6 +216,8 @@ class Run:
 
     def check_epoch(self) -> None:
         preflight.refuse(observing.of_training_loader(self.trainer.train_dataloader, self._loader))
+        if self._fit is not None:
+            self._fit.note_weights()
         # Another process may have erased a core example since the last epoch.
         self.group.on_all_ranks(self.check_usable)
 
@@ -250,8 +258,9 @@ class Run:
                 "The probe's head was changed without the ledger's knowledge, by load_state_dict or head.unlearn. "
                 "Call data.reselect(), or load a checkpoint with ckpt_path."
             )
-        if self.learner is not None and self.data.index is not None:
-            self.data.index.cores.refuse_stale(self.current, "The model", "Call data.unlearn([]) to update it.")
+        # A retraining answers for the requests that came before it. Later ones do not stop it, and stay pending.
+        if self.learner is not None and self.data.found_ledger is not None and self.state is not State.RETRAINING:
+            tracking.refuse_stale(self.data.found_ledger, self.current)
 
     def save(self, checkpoint: dict[str, Any], path: Path, trainer: Trainer) -> None:
         """Write a Trainer's checkpoint of this run's model."""
@@ -259,16 +268,18 @@ class Run:
         if network is not None and network.observer is not None:
             network.observer(checkpoint)
             return
-        self.check_usable()
-        model = Model(checkpoints.made_plain(checkpoint), self.current)
-        if self._fit is not None:
-            self._fit.note_weights(checkpoint)
-        if network is not None and network.staging is not None:
-            network.staging.save(model, path, is_top_k(trainer, path))
-        elif self.data.index is not None and self.writes:
-            checkpoints.save(self.data.index, path, model, is_top_k=is_top_k(trainer, path))
-        else:
+        if (ledger := self.data.found_ledger) is None or not self.writes:
             raise UnlearningError("This model has no ledger, so its file could not be tracked. Pass `ledger`.")
+        # A request that comes after this test waits for the lock, and so finds the file.
+        with ledger.lock():
+            self.check_usable()
+            model = Model(checkpoints.made_plain(checkpoint), self.current)
+            if self._fit is not None:
+                self._fit.note_weights(checkpoint)
+            if network is not None and network.staging is not None:
+                network.staging.save(model, path, is_top_k(trainer, path))
+            else:
+                checkpoints.save(ledger, path, model, is_top_k=is_top_k(trainer, path))
 
     @contextlib.contextmanager
     def retraining(self) -> Iterator[None]:
@@ -276,18 +287,16 @@ class Run:
         if self.is_busy:
             raise UnlearningError("The Trainer is in the middle of a fit. Send the request when it has returned.")
         has_moved = self.folder.is_dir() and self.folder != Path.cwd()
-        has_failed = True
         self._settle(State.RETRAINING)
         try:
             with contextlib.chdir(self.folder) if has_moved else contextlib.nullcontext():
                 yield
-            has_failed = False
         finally:
             is_behind = isinstance(self.learner, NetworkLearner) and self.learner.is_behind
             self._settle(State.PENDING if is_behind else State.READY)
             if is_behind:
                 block(self.model, _PENDING)
-            elif has_failed or is_blocked(self.model):
+            else:
                 block_if_stale(self.model)
 
     @contextlib.contextmanager
@@ -298,7 +307,8 @@ class Run:
             raise UnlearningError(
                 "This DataModule was used for a verification, and answers for no run. Make a new one."
             )
-        index, on_rank_zero = self.data.index, self.group.on_rank_zero
-        splits, restore = self.data.splits, partial(restore_copy, self.model, self.data)
+        root = disk.locate(self.trainer.default_root_dir).resolve()
+        means = Means(purge, restore={record.run: partial(restore_copy, self.model, self.data)})
+        ledger, splits = self.data.found_ledger, self.data.splits
         with self.retraining():
-            yield Driver(index, record, lambda: learner, splits, None, purge, must_refit, on_rank_zero, restore)
+            yield Driver(ledger, record, root, means, lambda: learner, splits, must_refit, self.group.on_rank_zero)

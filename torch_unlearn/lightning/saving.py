@@ -9,9 +9,9 @@ from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.plugins import CheckpointIO
 from lightning.pytorch.profilers import PassThroughProfiler
 
+from torch_unlearn.files import disk
+from torch_unlearn.files.checkpoints import made_plain
 from torch_unlearn.lightning import _compat
-from torch_unlearn.store import files
-from torch_unlearn.store.checkpoints import made_plain
 
 
 class TrackedIO(CheckpointIO):
@@ -29,12 +29,12 @@ def output_places(trainer: Trainer) -> list[str]:
 
 
 def output_folders(trainer: Trainer) -> list[Path]:
-    return [files.locate(place).resolve() for place in output_places(trainer)]
+    return [disk.locate(place).resolve() for place in output_places(trainer)]
 
 
 def is_top_k(trainer: Trainer, path: Path) -> bool:
     names = [name for saver in model_checkpoints(trainer) for name in (saver.best_model_path, *saver.best_k_models)]
-    return any(name and files.locate(name) == path for name in names)
+    return any(name and disk.locate(name) == path for name in names)
 
 
 def without_data(trainer: Trainer, checkpoint: dict[str, Any]) -> dict[str, Any]:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-import uuid
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,20 +25,22 @@ from torch_unlearn.data.seeding import isolated
 from torch_unlearn.data.source import Source
 from torch_unlearn.data.targets import names_in
 from torch_unlearn.errors import UnlearningError
+from torch_unlearn.files import disk
+from torch_unlearn.files.heads import frozen_digest
+from torch_unlearn.files.record import NO_EXAMPLES, Manifest, RunRecord
+from torch_unlearn.files.search import search
+from torch_unlearn.files.walk import Walk
+from torch_unlearn.ledger import index
+from torch_unlearn.ledger.cores import Mask
 from torch_unlearn.lightning import leaks, observing, preflight
 from torch_unlearn.lightning.datasets import Datasets
 from torch_unlearn.lightning.networks import ImageClassifier
 from torch_unlearn.lightning.probe import LinearProbe
 from torch_unlearn.lightning.sampling import sampling_of
 from torch_unlearn.lightning.targets import number_targets, selection_encoder, takes_any_target, with_renamed_classes
-from torch_unlearn.requests.coverage import refuse_lacking
 from torch_unlearn.requests.datasets import Identities
 from torch_unlearn.requests.learner import CoreRows, NewCore
 from torch_unlearn.requests.screening import Screening
-from torch_unlearn.store import files
-from torch_unlearn.store.heads import frozen_digest
-from torch_unlearn.store.record import NO_EXAMPLES, Manifest, RunRecord
-from torch_unlearn.store.survey import Survey
 
 # Under Lightning's logger, so that messages appear wherever its own do.
 log = logging.getLogger("lightning.pytorch.torch_unlearn")
@@ -66,7 +67,7 @@ def head_of(model: LightningModule) -> Head | None:
 
 
 class Selector:
-    """One selection. It writes nothing: `screening.save` enters what it has learned. Only the first rank has that.
+    """One selection. It writes nothing: `screening.enter` enters what it has learned. Only the first rank has that.
 
     Args:
         before: The run's record, for a reselection.
@@ -127,15 +128,15 @@ class Selector:
 
     def _candidates(self) -> list[int]:
         """The indices of the examples that were not erased, in the order of their ids."""
-        index = self.data.own_index
-        with index.ledger.lock():
-            Survey(index)
+        ledger = self.data.own_ledger
+        # This refuses a ledger that is older than its files.
+        search(ledger, None, Walk())
         for module in modules_of(self.encoder):
-            preflight.refuse(observing.of_weights(index, module, "encoder"))
+            preflight.refuse(observing.of_weights(ledger, module, "encoder"))
         self.screening = self._screening()
         keep = self.screening.survivors()
         if not keep.all():
-            log.info(f"Leaving out {(~keep).sum():,} erased example(s), as {index.ledger.path} records.")
+            log.info(f"Leaving out {(~keep).sum():,} erased example(s), as {ledger.path} records.")
         if keep.sum() < self.group.size:
             raise UnlearningError(f"Only {keep.sum()} examples have not been erased, too few to select from. Add data.")
         flags = keep.tolist()
@@ -143,8 +144,7 @@ class Selector:
 
     def _screening(self) -> Screening:
         data = self.data
-        name = data.name if self.before is None or data.is_named else self.before.dataset
-        return Screening(data.own_index, self.source, name, data.is_named)
+        return Screening(data.own_ledger, data.described(self.source, self.before), [self.source, *data.splits[1:]])
 
     def _embed(self, indices: list[int]) -> Embedded:
         bar = self.trainer.progress_bar_callback
@@ -174,8 +174,7 @@ class Selector:
         return labels, classes
 
     def _of_copied_validation(self, validation: Source, seen: Identities) -> list[str]:
-        screening = Screening(self.data.own_index, validation, self.screening.sighting.name, self.data.is_named)
-        usable = np.flatnonzero(~screening.known_as_erased())
+        usable = np.flatnonzero(~self.screening.erased_in(validation))
         sample = validation.identify(usable[:: -(-len(usable) // _VALIDATION_SAMPLE) or 1].tolist()).contents
         known, repeats = np.unique(np.ascontiguousarray(seen.contents).view("<u8")[:, 0], return_counts=True)
         shared = np.isin(sample.view("<u8")[:, 0], known).sum()
@@ -197,46 +196,41 @@ def select_core(
     selector = Selector(data, trainer, model, source, before)
     selection = selector.select(constants)
     if before is not None and not drop_missing:
-        selector.group.on_rank_zero(
-            lambda: refuse_lacking(
-                data.own_index, before, source.dataset_ids, selector.screening.sighting.seen.contents
-            )
-        )
+        selector.group.on_rank_zero(lambda: selector.screening.refuse_lacking(before))
     return new_core(selector, selection)
 
 
-def new_core(selector: Selector, selection: Selection) -> NewCore:
-    """A selection, ready to be entered in the ledger."""
+def new_core(selector: Selector, selection: Selection, is_grown: bool = False) -> NewCore:
+    """A selection or an extension, ready to be entered in the ledger."""
     data, trainer, model, before = selector.data, selector.trainer, selector.model, selector.before
     is_probe = isinstance(model, LinearProbe)
     num_classes = max(selection.num_classes, before.num_classes if before else 0)
     num_classes = (model.num_classes if isinstance(model, LinearProbe | ImageClassifier) else None) or num_classes
 
-    def enter() -> RunRecord:
-        index, run = data.own_index, before.run if before else uuid.uuid4().hex
-        with index.ledger.lock(), index.ledger.transaction():
-            scope = selector.screening.save()
-            root = files.locate(trainer.default_root_dir).resolve()
-            generation = index.next_generation(run, root, before.generation if before else -1)
+    def enter() -> tuple[RunRecord, Mask]:
+        ledger, dataset = data.own_ledger, selector.screening.dataset
+        with ledger.transaction():
+            root = disk.locate(trainer.default_root_dir).resolve()
+            generation = index.next_generation(ledger, dataset.run, root, before.generation if before else -1)
             fields: dict[str, Any] = {
                 "manifest": selection.manifest,
                 "generation": generation,
                 "selected_in": generation,
                 "selected": len(selection.manifest.ids),
-                "dataset": scope.name,
-                "scope": scope.id,
-                "positional": scope.positional,
+                "dataset": dataset.name,
+                "is_named": bool(dataset.is_named),
+                "positional": bool(dataset.positional),
                 "num_classes": num_classes,
                 "validation": NO_EXAMPLES,
                 "frozen": frozen_digest(model.state_dict()) if is_probe else None,
-                "ledger": selector.screening.address,
             }
             if before is None:
-                record = RunRecord(run=run, probe=is_probe, seed=sampling_of(trainer).seed, **fields)
+                record = RunRecord(run=dataset.run, probe=is_probe, seed=sampling_of(trainer).seed, **fields)
             else:
                 record = dataclasses.replace(before, **fields)
-            index.cores.save(record)
-            index.save_classes(run, selection.classes or [])
-        return record
+            index.save_classes(ledger, dataset.run, selection.classes or [])
+            for folder in data.folders:
+                index.track(ledger, index.File(folder, "", dataset.run, generation, "", index.DATA))
+            return selector.screening.enter(record, before if is_grown else None)
 
     return NewCore(CoreRows(selection.rows, num_classes), enter, lambda: None)

@@ -13,10 +13,10 @@ from torch_unlearn.data.keys import input_of
 from torch_unlearn.data.preparation import ImageEncoder
 from torch_unlearn.data.seeding import isolated
 from torch_unlearn.errors import UnlearningError
+from torch_unlearn.files.graphs import Inputs
+from torch_unlearn.files.record import KEY, RunRecord
 from torch_unlearn.lightning.datasets import Datasets
 from torch_unlearn.lightning.probe import LinearProbe
-from torch_unlearn.store.graphs import Inputs
-from torch_unlearn.store.record import KEY, RunRecord
 
 
 class _CopyResults(TorchFunctionMode):

@@ -1,5 +1,6 @@
 """Keeping a retraining's checkpoints in a hidden folder until it has finished."""
 
+import dataclasses
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,10 +10,12 @@ from lightning.pytorch import Trainer
 from lightning_utilities.core.apply_func import apply_to_collection
 
 from torch_unlearn.core.group import Group
+from torch_unlearn.files import checkpoints, disk
+from torch_unlearn.files.checkpoints import Model
+from torch_unlearn.ledger import index
+from torch_unlearn.ledger.index import File
+from torch_unlearn.ledger.ledger import Ledger
 from torch_unlearn.lightning.saving import model_checkpoints
-from torch_unlearn.store import checkpoints, files
-from torch_unlearn.store.checkpoints import Model
-from torch_unlearn.store.index import FileIndex, TrackedFile
 
 
 class Staging:
@@ -25,16 +28,16 @@ class Staging:
         old: The files that the new ones may replace.
     """
 
-    def __init__(self, run: str, index: FileIndex | None, old: Sequence[TrackedFile]) -> None:
-        self.name, self.index, self.old = f"{files.STAGING}-{run[:8]}", index, old
+    def __init__(self, run: str, ledger: Ledger | None, old: Sequence[File]) -> None:
+        self.name, self.ledger, self.old = f"{disk.STAGING}-{run[:8]}", ledger, old
         self._homes: dict[Path, Path] = {}
         self._folders: set[Path] = set()
-        self._saved: dict[Path, TrackedFile] = {}
+        self._saved: dict[Path, File] = {}
 
     def start(self, trainer: Trainer) -> None:
         """Send each ModelCheckpoint to a hidden folder where the run's checkpoints lie, wherever the process runs."""
         savers = model_checkpoints(trainer)
-        wanted = [files.locate(str(saver.dirpath)).resolve() for saver in savers]
+        wanted = [disk.locate(str(saver.dirpath)).resolve() for saver in savers]
         own = sorted((file for file in self.old if not file.is_copy or file.is_top_k), key=lambda f: -f.generation)
         vacant = list(
             dict.fromkeys(file.path.parent for file in own if file.is_top_k and file.path.parent not in wanted)
@@ -46,14 +49,14 @@ class Staging:
             saver.dirpath = str(folder / self.name)
 
     def save(self, model: Model, path: Path, is_top_k: bool) -> None:
-        assert self.index is not None
-        if files.staging_folder(path) is None:
+        assert self.ledger is not None
+        if disk.staging_folder(path) is None:
             self._folders.add(path.parent / self.name)
             self._homes[path.parent / self.name / path.name] = path
             path = path.parent / self.name / path.name
         states = model.checkpoint.get("callbacks", {})
         states.update({name: self._rehome(state) for name, state in states.items()})
-        self._saved[path] = checkpoints.save(self.index, path, model, self._home(path), is_top_k=is_top_k)
+        self._saved[path] = checkpoints.save(self.ledger, path, model, self._home(path), is_top_k=is_top_k)
 
     def _home(self, staged: Path) -> Path:
         """Where a staged file belongs: under the same name, unless a file that must stay has that."""
@@ -83,27 +86,31 @@ class Staging:
     def commit(self, trainer: Trainer, group: Group) -> list[Path]:
         """Move the files home, and return where they are."""
         savers = model_checkpoints(trainer)
-        states, homes = group.on_rank_zero(lambda: ([self._rehome(s.state_dict()) for s in savers], self._move()))
+        states, homes = group.on_rank_zero(lambda: ([self._rehome(s.state_dict()) for s in savers], self._move_home()))
         for saver, state in zip(savers, states, strict=True):
             saver.dirpath = state["dirpath"]
             saver.load_state_dict(state)
         return list(homes)
 
+    def _move_home(self) -> list[Path]:
+        assert self.ledger is not None
+        with self.ledger.lock():
+            return self._move()
+
     def _move(self) -> list[Path]:
-        assert self.index is not None
+        assert self.ledger is not None
         staged = sorted(path for folder in self._folders for path in folder.rglob("*") if not path.is_dir())
         links = {path: self._home(path.resolve()) for path in staged if path.is_symlink()}
         for path in (path for path in staged if path not in links):
             if path in self._saved:
-                self.index.move(self._saved[path], self._home(path))
-            else:
-                # Where links are not allowed, Lightning makes `last.ckpt` a copy.
-                files.move(path, self._home(path))
+                index.track(self.ledger, dataclasses.replace(self._saved[path], path=self._home(path)))
+            # Where links are not allowed, Lightning makes `last.ckpt` a copy, which it has not saved.
+            disk.move(path, self._home(path))
         for link, target in links.items():
-            files.link(self._home(link), target)
+            disk.link(self._home(link), target)
         self.discard()
         return [self._home(path) for path in staged]
 
     def discard(self) -> None:
-        for folder in self._folders if self.index else ():
+        for folder in self._folders if self.ledger else ():
             shutil.rmtree(folder, ignore_errors=True)

@@ -6,13 +6,13 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 
 from torch_unlearn.errors import UnlearningError
+from torch_unlearn.files.record import RunRecord
 from torch_unlearn.lightning import leaks, preflight, repeatable, steering
 from torch_unlearn.lightning.datasets import Datasets
 from torch_unlearn.lightning.probe import LinearProbe
 from torch_unlearn.lightning.sampling import sampling_of
 from torch_unlearn.lightning.saving import TrackedIO
 from torch_unlearn.lightning.snapshot import Snapshot
-from torch_unlearn.store.record import RunRecord
 
 
 def take_snapshot(

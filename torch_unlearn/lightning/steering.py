@@ -12,11 +12,11 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torch_unlearn.data.batches import Batches
 from torch_unlearn.data.source import Source
 from torch_unlearn.errors import UnlearningError, some
+from torch_unlearn.files.record import Examples
 from torch_unlearn.lightning import _compat
 from torch_unlearn.lightning.datasets import Datasets
 from torch_unlearn.lightning.loaders import loaders_in
 from torch_unlearn.lightning.probe import LinearProbe
-from torch_unlearn.store.record import Examples
 
 _COUNTERS = {"step", "global_step", "epoch"}
 

@@ -15,12 +15,13 @@ from torch_unlearn.data.encoders import BuiltinEncoder, Encoder, NoEncoder
 from torch_unlearn.data.source import Source
 from torch_unlearn.data.targets import names_in
 from torch_unlearn.errors import UnlearningError
+from torch_unlearn.files.record import RunRecord
+from torch_unlearn.ledger.index import class_digests
 from torch_unlearn.lightning.datasets import Datasets
 from torch_unlearn.lightning.networks import ImageClassifier
 from torch_unlearn.lightning.probe import LinearProbe
 from torch_unlearn.lightning.sampling import sampling_of
 from torch_unlearn.requests.datasets import Identities
-from torch_unlearn.store.record import RunRecord
 
 
 def task_of(trainer: Trainer, model: LightningModule) -> str:
@@ -66,11 +67,11 @@ def known_classes(
     data: Datasets, source: Source, before: RunRecord | None, labels: list[Any]
 ) -> tuple[Sequence[str | None] | None, list[int]]:
     """The numbering so far, and the numbers that it has used. The ledger's digests know a name that has gone."""
-    if before is None or before.manifest.classes is None or before.manifest.numbered or data.index is None:
+    if before is None or before.manifest.classes is None or before.manifest.numbered or data.found_ledger is None:
         return data.classes or source.rows.class_names, []
     names = names_in(labels)
-    by_digest = dict(zip(data.index.ledger.digest(names, "", "class").tolist(), names, strict=True))
-    known, digests = list(before.manifest.classes), data.index.class_digests(before.run).tolist()
+    by_digest = dict(zip(data.found_ledger.digest(names, "class").tolist(), names, strict=True))
+    known, digests = list(before.manifest.classes), class_digests(data.found_ledger, before.run).tolist()
     for number, digest in enumerate(digests[: len(known)]):
         known[number] = known[number] or by_digest.get(digest)
     return known, [number for number, digest in enumerate(digests) if digest]

@@ -16,12 +16,12 @@ from torch_unlearn.core.classifier import CoreSetClassifier
 from torch_unlearn.core.heads import Head, Ridge
 from torch_unlearn.core.samplers import GeneralBBQ, Sampler, Uniform, choose_core, query, resolve
 from torch_unlearn.data.seeding import isolated
+from torch_unlearn.files import disk
+from torch_unlearn.files.disk import PathLike
 from torch_unlearn.lightning.sampling import sampling_of
 from torch_unlearn.lightning.selection import head_of
 from torch_unlearn.planning.reading import Embeddings, Reader, people_of
 from torch_unlearn.planning.report import BudgetPlan, Option, check_plot, draw
-from torch_unlearn.store import files
-from torch_unlearn.store.files import PathLike
 
 BUDGETS, SUBJECTS = (0.02, 0.05, 0.1, 0.2, 0.4), (0.1, 0.2, 0.4)
 _TIMED_REQUESTS = 3
@@ -47,7 +47,7 @@ def plan_budgets(build: Build, *, plot: PathLike | None = None) -> BudgetPlan:
     Example:
         >>> print(plan_budgets(build, plot="budgets.png"))
     """
-    path = None if plot is None else files.locate(plot)
+    path = None if plot is None else disk.locate(plot)
     if path is not None:
         check_plot(path)
     trainer, model, data = call_build(build)

@@ -18,14 +18,8 @@ from torch_unlearn.data.source import Source
 from torch_unlearn.errors import UnlearningError
 from torch_unlearn.lightning import preflight
 from torch_unlearn.lightning.datasets import Datasets
-from torch_unlearn.lightning.saving import output_folders
 from torch_unlearn.lightning.targets import encoder_of, task_of
 from torch_unlearn.requests.screening import Screening
-from torch_unlearn.store import files
-from torch_unlearn.store.finding import existing_ledger
-from torch_unlearn.store.index import FileIndex
-from torch_unlearn.store.marks import ID, SUBJECT, Kind, Mask
-from torch_unlearn.store.scopes import Scope, all_scopes
 
 # Without a validation or a test set, one in this many people is held out.
 _HOLD_OUT_EVERY = 5
@@ -43,18 +37,6 @@ class Embeddings:
     tested_on: str
 
 
-class _CautiousScreening(Screening):
-    """Puts off every example whose id or subject is erased in any scope, until the rest shows which scopes apply."""
-
-    def known_as_erased(self) -> Mask:
-        kinds = (Kind.ID, Kind.UNREAD_ID, Kind.SUBJECT, Kind.UNREAD_SUBJECT, Kind.COPY, Kind.DOUBT)
-        is_named = np.zeros(len(self.dataset.ids), bool)
-        for scope in all_scopes(self.ledger):
-            names = self.sighting.table(scope.name)[:, [ID, SUBJECT]]
-            is_named |= self.ledger.erased(scope.id).causes(names, *kinds).any(1)
-        return is_named
-
-
 class Reader:
     """Embeds what is left of a run's datasets."""
 
@@ -66,10 +48,9 @@ class Reader:
             )
         self.are_classes = isinstance(getattr(model, "num_classes", None), int)
         self.progress = trainer.progress_bar_callback is not None
-        root = files.locate(trainer.default_root_dir).resolve()
-        ledger = data.index.ledger if data.index else existing_ledger(root, output_folders(trainer), data.ledger)
-        self.index = None if ledger is None else FileIndex(ledger)
-        self.scope: Scope | None = None
+        found = data.ledger_for(trainer, make=False)
+        self.ledger = found and found.scratch()
+        self.dataset = data.described(data.source, None)
 
     def read(self) -> Embeddings:
         """The training set, with the validation set, else the test set, else a part of itself to test on."""
@@ -97,14 +78,11 @@ class Reader:
 
     def _survivors(self, source: Source) -> list[int]:
         order = id_order(source.dataset_ids.ids)
-        if self.index is None:
+        if self.ledger is None:
             return list(order)
-        screening = _CautiousScreening(self.index, source, self.data.name, self.data.is_named, self.scope)
-        keep = screening.survivors().tolist()
-        if source is self.data.source:
-            # A held-out set has no core to be recognised by, so it answers to the training set's scope.
-            links = [link for scope in all_scopes(self.index.ledger) if (link := screening.sighting.link(scope))]
-            self.scope = max(links, key=lambda link: (link.ids, link.subjects)).other if links else None
+        # A held-out set has no core to be recognised by, so it answers to the training set's ids.
+        screening = Screening(self.ledger, self.dataset, list(dict.fromkeys([source, self.data.source])))
+        keep = screening.survivors(reads_erased=False, reads_all=True).tolist()
         return [index for index in order if keep[index]]
 
     def _embed(self, source: Source, indices: list[int]) -> Embedded:

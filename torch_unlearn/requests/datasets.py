@@ -8,8 +8,8 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from torch_unlearn.core.ids import Id, keys
-from torch_unlearn.store.record import DIGEST_SIZE
+from torch_unlearn.core.ids import Id, keys, loose_form
+from torch_unlearn.files.record import DIGEST_SIZE, FORMAT
 
 
 @dataclass(frozen=True)
@@ -17,12 +17,14 @@ class DatasetIds:
     """The ids and subjects of a dataset's examples, by index. `positional` ids are no more than the indices.
 
     Attributes:
+        by_place: Whether the ids come from the order of the examples, as a held-out set's default ones do too.
         subject_numbers: Where the dataset stores its subjects as numbers with names, each example's number.
     """
 
     ids: list[Id]
     subjects: list[Id] | None
     positional: bool
+    by_place: bool = False
     subject_numbers: list[int] | None = None
 
     @cached_property
@@ -37,6 +39,11 @@ class DatasetIds:
         for subject, id_ in zip(keys(self.subjects or []), self.ids, strict=False):
             owned.setdefault(subject, []).append(id_)
         return owned
+
+    @cached_property
+    def people(self) -> dict[Id, list[Id]]:
+        """The ids of each subject, by its folded spelling."""
+        return {loose_form(subject): ids for subject, ids in self.owned.items()}
 
 
 @dataclass(frozen=True)
@@ -74,8 +81,8 @@ class Split(Protocol):
     def dataset_ids(self) -> DatasetIds: ...
 
     @property
-    def has_new_fingerprints(self) -> bool:
-        """Whether its fingerprints differ from those that format 1 took of the same examples."""
+    def has_new_contents(self) -> bool:
+        """Whether format 2 took its contents after a transform, and so knows them otherwise."""
 
-    def identify(self, indices: Sequence[int], decode: bool = False) -> Identities:
-        """Read some examples, passing over any that cannot be read. `decode` asks for the fingerprints of format 1."""
+    def identify(self, indices: Sequence[int], as_format: int = FORMAT) -> Identities:
+        """Read some examples, passing over any that cannot be read."""

@@ -1,135 +1,107 @@
-"""What the ledger and the files say of one person or example."""
+"""What the ledger and the files say of some people or examples. Its cost grows with their number, and no faster."""
 
-from typing import Any, NamedTuple
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from torch_unlearn.core.ids import Id, key, loose_form
-from torch_unlearn.requests.plan import verdict
-from torch_unlearn.store import files
-from torch_unlearn.store.index import TrackedFile
-from torch_unlearn.store.marks import (
-    ID,
-    LOOSE_ID,
-    LOOSE_SUBJECT,
-    MARK,
-    NAMES,
-    SUBJECT,
-    Digests,
-    Entry,
-    ErasedSet,
-    Kind,
-    is_in,
-)
-from torch_unlearn.store.scopes import all_scopes, reach
-from torch_unlearn.store.survey import Survey
+from torch_unlearn.core.ids import Id
+from torch_unlearn.files import tracking
+from torch_unlearn.files.record import RunRecord
+from torch_unlearn.files.search import Search
+from torch_unlearn.ledger import cores, index
+from torch_unlearn.ledger.erased import Ids, compare
+from torch_unlearn.ledger.index import File
+from torch_unlearn.ledger.ledger import Digests, Ledger, Name
+from torch_unlearn.requests.plan import Plan
+from torch_unlearn.requests.recording import of_run
 
 
-class Row(NamedTuple):
-    """The marks that one entry of the ledger made in one scope."""
+def evidence(
+    found: Search, plan: Plan, record: RunRecord | None, kind: str, given: Sequence[Id]
+) -> list[dict[str, Any]]:
+    """The evidence for some ids or subjects. With a `record`, ids are that run's."""
+    ledger, account = found.ledger, found.account()
+    digests = ledger.digest(given, "id") if kind == "id" else ledger.digest_subjects(given)
+    names = _names(ledger, record, kind, digests)
+    numbers = [name.number for listed in names.values() for name in listed]
+    entries = {
+        number for listed in names.values() for name in listed for number in (name.request, name.readmitted or 0)
+    }
+    requests = {request["request"]: request for request in ledger.requests(entries)}
+    has_examples = {one.name for _, one in ledger.erased_examples(name=numbers) if one.content or kind == "subject"}
+    fates, pending = defaultdict(list), defaultdict(list)
+    for number, path, became, time in index.holders(ledger, numbers):
+        shown = path.removeprefix(f"{index.DECLARED}:")
+        shown = str(index.joined(ledger.path.parent, path)) if shown == path else shown
+        fates[number].append({"path": shown, "became": became or "pending", "time": time})
+    steps = (*plan.steps, *plan.missing)
+    for step in steps:
+        for number in step.verdict.names if step.verdict else numbers:
+            pending[number].append(step.file)
+    in_use = _in_use(ledger, [step.file for step in steps], record, kind, digests)
+    missing, unseen = set(found.missing), {*found.missing, *found.unseen}
 
-    request: int
-    scope: str
-    selection: str
-    marks: NDArray[Any]
-
-    def caused_by(self, causes: Digests) -> "Row":
-        return self._replace(marks=self.marks[is_in(self.marks["cause"], causes)])
-
-    def naming(self, exact: int, loose: int) -> "Row":
-        """Only the marks of one name, given the digests of its spelling and of its loose form."""
-        digests, kinds = self.marks["digest"], self.marks["kind"]
-        is_exact = (digests == exact) & np.isin(kinds, [*NAMES, Kind.LIFTED])
-        return self._replace(marks=self.marks[is_exact | ((digests == loose) & (kinds == Kind.NEAR))])
-
-
-class Evidence:
-    """A project's history, read once, to be asked about any name.
-
-    Args:
-        own: A file whose dataset the names belong to. Without one, they may be of any dataset.
-    """
-
-    def __init__(self, survey: Survey, own: TrackedFile | None) -> None:
-        self.survey, self.index, self.ledger = survey, survey.index, survey.index.ledger
-        scopes = all_scopes(self.ledger)
-        core = own and self.index.cores.get(own.core)
-        home = [scope for scope in scopes if core and scope.id == core.scope]
-        self.links = reach(self.ledger, home[0]) if home else [reach(self.ledger, scope)[0] for scope in scopes]
-        self.files = [*survey.present.values(), *survey.unreadable]
-        self.requests = {request["request"]: request for request in self.ledger.requests()}
-        statement = "SELECT request, marks.scope, selection, marks FROM marks JOIN requests ON number = request"
-        self.rows = [
-            Row(request, scope, selection, np.frombuffer(blob, MARK))
-            for request, scope, selection, blob in self.ledger.query(statement)
-        ]
-
-    def of(self, kind: str, name: Id) -> dict[str, Any]:
-        """The evidence for an "id" or a "subject"."""
-        spellings = [name, loose_form(key(name))]
-        scopes = [link.other for link in self.links if link.match(kind)]
-        digests = {scope.id: self.ledger.digest(spellings, scope.name, kind) for scope in scopes}
-        own = ErasedSet(row.naming(*digests[row.scope]).marks for row in self.rows if row.scope in digests).marks
-        in_force = own["cause"][own["kind"] != Kind.LIFTED]
-
-        # A cause leads to the request behind a mark, also where a later selection made that mark.
-        rows = [caused for row in self.rows if len((caused := row.caused_by(own["cause"])).marks)]
-        numbers = sorted({row.request for row in rows} & self.requests.keys())
-        pending, in_use = self._holding_erased([row.caused_by(in_force) for row in rows]), self._holding(kind, digests)
-        if pending:
+    def of(name: Id, digest: int) -> dict[str, Any]:
+        listed = names.get(digest, [])
+        in_force = [one.number for one in listed if not one.readmitted]
+        stale = [file for number in in_force for file in pending[number]]
+        holding = list(dict.fromkeys(stale + in_use[digest]))
+        if set(stale) - missing:
             state = "pending"
-        elif len(in_force):
-            state = "in use" if in_use else "erased"
+        elif listed and not in_force:
+            state = "readmitted"
         else:
-            state = "readmitted" if numbers else "in use" if in_use else "unknown"
-        held_before = self._files(own["cause"])
-        kinds = set(ErasedSet(row.marks for row in rows).marks["kind"].tolist())
+            state = "in use" if set(holding) - missing else "erased" if listed else "in use" if holding else "unknown"
+        references: dict[int, str | None] = {number: None for one in listed if (number := one.readmitted)}
+        references |= {one.request: one.reference for one in listed}
+        held_before = {fate["path"]: fate for one in listed for fate in fates[one.number]}
         return {
             "kind": kind,
             "name": name,
             "state": state,
-            "requests": [self._request(number, own["cause"]) for number in numbers],
-            "unverified": Kind.NEAR in kinds and Kind.CONTENT not in kinds and not held_before,
-            "files": held_before,
-            "held_by": [str(file.path) for file in dict.fromkeys(pending + in_use)],
+            "requests": [
+                {field: requests[number][field] for field in ("request", "action", "time", "done")}
+                | {"reference": text}
+                for number, text in sorted(references.items())
+            ],
+            "unverified": bool(in_force) and has_examples.isdisjoint(in_force) and not held_before,
+            "files": list(held_before.values()),
+            "held_by": list(dict.fromkeys(str(file) for file in holding if file not in missing)),
+            "unseen": [*(str(file) for file in holding if file in unseen), *account["unreadable"]],
+            "search": account,
         }
 
-    def _request(self, number: int, causes: Digests) -> dict[str, Any]:
-        tickets = self.ledger.query("SELECT reference, causes FROM tickets WHERE request = ?", number)
-        own = [text for text, blob in tickets if not blob or is_in(np.frombuffer(blob, "<u8"), causes).any()]
-        described = {field: self.requests[number][field] for field in ("request", "action", "time", "done")}
-        return described | {"reference": next(iter(own), None)}
+    return [of(name, digest) for name, digest in zip(given, digests.tolist(), strict=True)]
 
-    def _files(self, causes: Digests) -> list[dict[str, Any]]:
-        """The files that held the name, each with what became of it last."""
-        rows = self.ledger.query("SELECT path, causes, became, time FROM holders ORDER BY rowid")
-        found = {
-            name: (became, time) for name, blob, became, time in rows if is_in(np.frombuffer(blob, "<u8"), causes).any()
-        }
-        return [
-            {"path": str(files.joined(self.index.folder, name)), "became": became or "pending", "time": time}
-            for name, (became, time) in found.items()
-        ]
 
-    def _holding(self, kind: str, digests: dict[str, Digests]) -> list[TrackedFile]:
-        """The files that hold a name, given its digests in each scope."""
-        columns, found = [ID, LOOSE_ID] if kind == "id" else [SUBJECT, LOOSE_SUBJECT], []
-        for file in self.files:
-            core = self.index.cores.get(file.core)
-            if core and core.scope in digests and (core.table[:, columns] == digests[core.scope]).any():
-                found.append(file)
-        return found
+def _names(ledger: Ledger, record: RunRecord | None, kind: str, digests: Digests) -> dict[int, list[Name]]:
+    """For each digest, the names in requests that led to it: its own and, for an id, its owner's."""
+    pairs = {(name.digest, name.number) for name in ledger.names("digest", digests)}
+    pairs |= (
+        {(example.id, example.name) for _, example in ledger.erased_examples(id=digests)} if kind == "id" else set()
+    )
+    found = of_run(ledger, record, ledger.names("number", [number for _, number in pairs]))
+    by_number, names = {name.number: name for name in found}, defaultdict[int, list[Name]](list)
+    for digest, number in sorted(pairs):
+        names[digest] += [by_number[number]] if number in by_number else []
+    return names
 
-    def _holding_erased(self, rows: list[Row]) -> list[TrackedFile]:
-        """The files that hold, or may hold, an example which some marks erase."""
-        entries = [Entry(row.selection, {row.scope: [row.marks]}) for row in rows if len(row.marks)]
 
-        def holds(file: TrackedFile) -> bool:
-            if (core := self.index.cores.get(file.core)) is None:
-                return True
-            is_stale, doubt = verdict(self.survey, file, Entry())
-            erased = ErasedSet(entry.seen_from(core.scope, core.selection).marks for entry in entries)
-            return bool((is_stale and erased.holds(core.table).any()) or (doubt and erased.doubt(core.table)))
-
-        return list(filter(holds, self.files)) if entries else []
+def _in_use(
+    ledger: Ledger, files: list[File], record: RunRecord | None, kind: str, digests: Digests
+) -> dict[int, list[File]]:
+    """For each digest, the files whose core has it."""
+    own = tracking.table_of(ledger, record) if record and kind == "id" else None
+    by_core, holding = defaultdict(list), defaultdict[int, list[File]](list)
+    for file in files:
+        by_core[file.core].append(file)
+    for core, alike in by_core.items():
+        if (table := cores.of_core(ledger, core)) is None:
+            continue
+        shared = np.intersect1d(table.rows[:, cores.ID if kind == "id" else cores.SUBJECT], digests).tolist()
+        if shared and (own is None or compare(ledger, table.dataset.key, own) is Ids.SAME):
+            for digest in shared:
+                holding[digest] += alike
+    return holding

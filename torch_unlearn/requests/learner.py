@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from torch_unlearn.errors import UnlearningError
-from torch_unlearn.store.index import TrackedFile
-from torch_unlearn.store.record import RunRecord
+from torch_unlearn.files.record import RunRecord
+from torch_unlearn.ledger.cores import Mask
+from torch_unlearn.ledger.index import File
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -18,17 +19,21 @@ class CoreRows(NamedTuple):
     rows: "Tensor"
     num_classes: int
 
+    def keeping(self, keep: Mask) -> "CoreRows":
+        return self if keep.all() else self._replace(rows=self.rows[keep.nonzero()[0].tolist()])
+
 
 class NewCore(NamedTuple):
     """A core that has been selected, and has changed nothing yet.
 
     Attributes:
-        enter: Writes it to the ledger, on the first rank, and returns its record.
+        enter: Tests it and writes it to the ledger, on the first rank. It returns the record, and which of the
+            rows that has: a request may have come in while they were selected.
         take_effect: Lets the run use it, on every rank.
     """
 
     rows: CoreRows
-    enter: Callable[[], RunRecord]
+    enter: Callable[[], tuple[RunRecord, Mask]]
     take_effect: Callable[[], None]
 
 
@@ -46,7 +51,7 @@ class Learner(Protocol):
     def check(self, record: RunRecord | None) -> None:
         """Refuse a refit that could not be done, on `record` or on a core yet to be selected. Nothing changes."""
 
-    def refit(self, record: RunRecord, rows: CoreRows | None = None, old: Sequence[TrackedFile] = ()) -> list[Path]:
+    def refit(self, record: RunRecord, rows: CoreRows | None = None, old: Sequence[File] = ()) -> list[Path]:
         """Become the model of `record`, and return the files written, which may take the places of `old` ones."""
 
     def checkpoint(self) -> dict[str, Any]:

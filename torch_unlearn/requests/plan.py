@@ -1,29 +1,32 @@
-"""What a request will do to the model and to each file. Planning only reads."""
+"""What is to become of each file that a search has found. Planning only reads."""
 
-import dataclasses
 import shlex
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field, replace
 from enum import Enum
+from functools import cache
 from pathlib import Path
+from typing import Any
 
-from torch_unlearn.errors import UnlearningError
-from torch_unlearn.store import files
-from torch_unlearn.store.cores import Core
-from torch_unlearn.store.finding import belongs_to_a_copy
-from torch_unlearn.store.headers import EXPORT, read_header
-from torch_unlearn.store.index import TrackedFile, update_command
-from torch_unlearn.store.marks import Doubt, Entry
-from torch_unlearn.store.record import RunRecord
-from torch_unlearn.store.survey import Survey
+from torch_unlearn.files import disk
+from torch_unlearn.files.headers import read_header
+from torch_unlearn.files.project import DELETE
+from torch_unlearn.files.record import FORMAT, RunRecord
+from torch_unlearn.files.search import Search
+from torch_unlearn.files.tracking import update_command
+from torch_unlearn.ledger import cores, index
+from torch_unlearn.ledger.erased import Verdict, judge
+from torch_unlearn.ledger.index import DECLARED, EXPORT, FOREIGN, NETWORK, PROBE, File
+
+_GIVE_DATASET = (
+    "Give that run its dataset, by `torch-unlearn apply` or an empty request with `build`, or delete the file."
+)
 
 
 class Action(Enum):
-    CLEAN = "clean"
+    KEEP = "keep"
     UPDATE = "update"
     DELETE = "delete"
-    BLOCKED = "blocked"
-    MISSING = "missing"
 
 
 @dataclass(frozen=True)
@@ -31,246 +34,213 @@ class Step:
     """What becomes of one file.
 
     Attributes:
-        core: Its examples, or None for an export of a model that has since been replaced.
+        verdict: That on its core, or None for an export of a model that the ledger no longer knows.
         source: The checkpoint whose model takes its place. With None, that is the refitted model.
         reason: Why the file keeps a request pending, and what to do.
+        needs_code: Whether the run's `build` would finish it.
     """
 
-    file: TrackedFile
-    core: Core | None
-    action: Action
-    source: TrackedFile | None = None
+    file: File
+    verdict: Verdict | None
+    action: Action = Action.KEEP
+    source: File | None = None
     reason: str | None = None
+    needs_code: bool = False
 
-    def concerns(self, entry: Entry) -> bool:
-        """Whether the file may hold an example that a request erases."""
-        if self.core is None:
-            return bool(entry)
-        erased = entry.seen_from(self.core.scope, self.core.selection)
-        return bool(erased.holds(self.core.table).any() or erased.doubt(self.core.table))
+    @property
+    def is_stale(self) -> bool:
+        return self.verdict is None or bool(self.verdict.hits)
 
-    def blocks(self, entry: Entry) -> bool:
-        """Whether the file may still hold such an example after the step. An empty request answers for all."""
-        if self.reason is None or not entry:
+    @property
+    def state(self) -> str:
+        return "stale" if self.is_stale else "in doubt" if self.verdict and self.verdict.doubts else "clean"
+
+    def concerns(self, request: int | None) -> bool:
+        """Whether the file may hold an example of a request or, with None, of any."""
+        if self.verdict is None or request is None:
+            return self.state != "clean"
+        return request in self.verdict.requests
+
+    def blocks(self, request: int | None) -> bool:
+        """Whether the file may still hold such an example after the step."""
+        if self.reason is None or request is None:
             return self.reason is not None
-        if self.core is None or self.action is Action.BLOCKED:
-            return self.concerns(entry)
-        erased, table = entry.seen_from(self.core.scope, self.core.selection), self.core.table
-        return erased.doubt(table[~erased.holds(table)]) is not None
+        if self.action is Action.UPDATE and self.verdict is not None:
+            return any(doubt.request == request for doubt in self.verdict.doubts)
+        return self.concerns(request)
+
+
+@dataclass(frozen=True)
+class Means:
+    """What a plan may use.
+
+    Attributes:
+        purge: Whether to delete the stale files that cannot be updated. One that is only in doubt stays.
+        named: The checkpoint that the user named, which is updated and never deleted.
+        restore: For the run whose code is at hand, what gives the module of a checkpoint, from which to write a graph.
+        model: The record of a model that has been fitted anew, or is about to be if the plan `is_dry`.
+        until: The last request to answer for, if that is not the latest.
+        busy: The runs that another process is retraining.
+        stuck: For some runs, why their model could not be fitted anew.
+        is_apply: Whether the runs' entries in the settings apply. A failure then ends in the receipt, not in an error.
+    """
+
+    purge: bool = False
+    is_dry: bool = False
+    named: Path | None = None
+    restore: dict[str, Callable[[dict[str, Any]], Any]] = field(default_factory=dict)
+    model: RunRecord | None = None
+    until: int | None = None
+    busy: Collection[str] = ()
+    stuck: dict[str, str] = field(default_factory=dict)
+    is_apply: bool = False
 
 
 @dataclass(frozen=True)
 class Plan:
-    """The surviving core, and a step for each file.
+    """A step for each file, for the requests up to `until`.
 
     Attributes:
-        record: The model's record without the erased examples.
-        needs_refit: Whether the model must be fitted again.
-        clean: The keys of the cores that hold nothing erased.
-        unfinished: The pending reselections whose model is in no file, and must be made again.
+        missing: The files that were found nowhere. They hold up no request.
+        unfinished: The runs whose reselection or extension is not in all their files after the steps.
     """
 
-    record: RunRecord
-    needs_refit: bool
+    until: int
     steps: tuple[Step, ...]
-    clean: frozenset[str]
+    missing: tuple[Step, ...]
     unfinished: frozenset[str]
 
     def having(self, *actions: Action) -> list[Step]:
         return [step for step in self.steps if step.action in actions]
 
-    def completes(self, entry: Entry) -> bool:
-        """Whether a pending request or reselection is done once the steps are taken."""
-        return not self.blockers(entry) if entry else entry.selection not in self.unfinished
 
-    def blockers(self, entry: Entry) -> list[str]:
-        """Why a request stays pending."""
-        return [step.reason for step in self.steps if step.reason and step.blocks(entry)]
-
-
-def verdict(survey: Survey, file: TrackedFile, entry: Entry) -> tuple[bool, Doubt | None]:
-    """Whether a file holds an example that the ledger or `entry` erases, and why it may hold another."""
-    cores = survey.index.cores
-    if (core := cores.get(file.core)) is None:
-        return True, None
-    erased = cores.erased_since_clean(core, survey.records.get(file.path)) | entry.seen_from(core.scope, core.selection)
-    holds = erased.holds(core.table)
-    return bool(holds.any()), erased.doubt(core.table[~holds] if holds.any() else core.table)
-
-
-@dataclass
 class Planner:
-    """Makes plans for one model.
+    """Makes the plan for what one search has found."""
 
-    Attributes:
-        target: The checkpoint that the user named, which is updated and never deleted.
-        purge: Whether to delete stale files that cannot be updated.
-        original: If the target lies in a copy of a run's folder, the folder that was copied.
-        has_code: Whether the code of that model is at hand, which an export with a graph is written from.
-    """
+    def __init__(self, found: Search, means: Means) -> None:
+        self.found, self.means, self.ledger = found, means, found.ledger
+        self.until = self.ledger.address().request if means.until is None else means.until
+        self.verdict = cache(self._judge)
+        # The generation that a pending reselection or extension has begun, which the run's own files are to take.
+        begun = [key.partition(":") for _, action, key in self.ledger.pending() if action != "forget"]
+        self.wanted = {run: int(generation) for run, _, generation in begun}
+        self.sources: dict[str, list[File]] = {}
+        for file in (file for file in found.present if file.is_checkpoint):
+            verdict = self.verdict(file.core)
+            if file.kind == PROBE or (verdict and not verdict.hits):
+                self.sources.setdefault(file.run, []).append(file)
+        self.source, self.entry, self.folder = cache(self._source), cache(found.entry), cache(found.folder)
+        self.originals = found.originals(means.named)
+        self.named_run = named.run if (named := found.at(means.named)) else None
+        self.runs_here = {file.run for file in found.present} | {means.model and means.model.run}
 
-    survey: Survey
-    target: Path | None = None
-    purge: bool = False
-    original: Path | None = None
-    has_code: bool = False
+    def _judge(self, core: str) -> Verdict | None:
+        table = cores.of_core(self.ledger, core)
+        return None if table is None else judge(self.ledger, table).until(self.until)
 
-    def plan(self, record: RunRecord, entry: Entry, must_refit: bool = False, is_refitted: bool = False) -> Plan:
-        """The plan for `entry`, which is not yet in the ledger, and for all that is."""
-        self._entry, self._cores = entry, self.survey.index.cores
-        self._verdicts: dict[str, tuple[bool, Doubt | None]] = {}
-        own = self._cores.of(record)
-        erased = self._cores.erased_since_clean(own, record) | entry.seen_from(own.scope, own.selection)
-        holds = erased.holds(own.table)
-        surviving = self._cores.shrink(record, ~holds) if holds.any() else record
+    def _source(self, run: str, generation: int, is_top_k: bool) -> File | None:
+        """The checkpoint of a run that can best take a file's place. A probe's is updated first."""
 
-        present = list(self.survey.present.values())
-        self._stale = {file for file in present if self._verdict(file)[0]}
-        self._record, self._has_model, self._expects_top_k = surviving, False, False
-        needs_refit = must_refit or (bool(holds.any()) and not self._has_newer_model(record))
-        self._has_model = needs_refit or is_refitted
-        self._expects_top_k = needs_refit and bool(surviving.manifest.ids)
-        self._outdated, unfinished = self._find_outdated(present)
+        def merit(file: File) -> tuple[object, ...]:
+            return file.generation, file.is_top_k == is_top_k, file.path == self.means.named, not file.is_copy
 
-        steps = [self._step(file) for file in present]
-        steps += [Step(file, self._cores.get(file.core), Action.MISSING) for file in self.survey.missing]
-        steps += [self._unreadable(file) for file in self.survey.unreadable]
-        clean = {key for key, found in self._verdicts.items() if found == (False, None)}
-        clean |= set() if erased.doubt(own.table[~holds]) else {surviving.core_key}
-        return Plan(surviving, needs_refit, tuple(steps), frozenset(clean), frozenset(unfinished))
+        recent = [file for file in self.sources.get(run, ()) if file.generation >= generation]
+        return max(reversed(recent), key=merit, default=None)
 
-    def _verdict(self, file: TrackedFile) -> tuple[bool, Doubt | None]:
-        if file.core not in self._verdicts:
-            self._verdicts[file.core] = verdict(self.survey, file, self._entry)
-        return self._verdicts[file.core]
+    def plan(self) -> Plan:
+        with self.ledger.connected():
+            steps = [self._step(file) for file in self.found.present] + list(map(self._unseen, self.found.unseen))
+            for run in self.means.busy:
+                # Its files are yet to be written.
+                for core in cores.latest_core(self.ledger, run):
+                    place = index.roots(self.ledger).get(run, self.ledger.path.parent)
+                    steps.append(self._step(File(place, "", run, 0, core, FOREIGN)))
+            missing = [Step(file, self.verdict(file.core)) for file in self.found.missing]
+            # A run that the settings call wanted is not gone just because this machine has none of its files.
+            absent = [step for step in missing if step.file.run not in self.runs_here]
+            steps += [self._unseen(step.file) for step in absent if self.entry(step.file.run)[1] not in (None, DELETE)]
+        behind = [step.file.run for step in steps if self._is_outdated(step.file) and step.action is Action.KEEP]
+        return Plan(self.until, tuple(steps), tuple(missing), frozenset([*behind, *self.means.busy]))
 
-    def _has_newer_model(self, record: RunRecord) -> bool:
-        """Whether the target is an old backup of a network, which can take its run's present model."""
-        if self.target is None or record.probe:
-            return False
-        return self._source(self.survey.present[self.target], record.generation + 1) is not None
+    def _is_outdated(self, file: File) -> bool:
+        is_own = not file.is_copy or file.path == self.means.named
+        return is_own and file.kind not in (FOREIGN, DECLARED) and file.generation < self.wanted.get(file.run, 0)
 
-    def _find_outdated(self, present: list[TrackedFile]) -> tuple[dict[TrackedFile, int], set[str]]:
-        """The files that a pending reselection can replace, with its generation, and the reselections that cannot."""
-        outdated, unfinished = {}, set()
-        own = [file for file in present if not file.is_copy or file.path == self.target]
-        for selection, run, generation in self.survey.index.ledger.pending_reselections():
-            for file in (file for file in own if file.run == run and file.generation < generation):
-                has_model = self._takes_model(file, generation) or self._source(file, generation)
-                if has_model and not self._lacks_code(file):
-                    outdated[file] = generation
-                else:
-                    unfinished.add(selection)
-        return outdated, unfinished
+    def _takes_model(self, run: str, generation: int) -> bool:
+        model = self.means.model
+        return model is not None and model.run == run and generation <= model.generation
 
-    def _takes_model(self, file: TrackedFile, generation: int) -> bool:
-        return self._has_model and file.run == self._record.run and generation <= self._record.generation
+    def _step(self, file: File) -> Step:
+        verdict = self.verdict(file.core)
+        why = verdict.doubts[0].why if verdict and verdict.doubts else None
+        step = Step(file, verdict, reason=why and f"{file} may hold an erased example: {why}. {_GIVE_DATASET}")
+        if file.run in self.means.busy:
+            return self._blocked(step, "another process is retraining its run. Then run: torch-unlearn apply")
+        if step.is_stale and any(map(file.path.is_relative_to, self.originals)):
+            return self._blocked(step, "is the original of this copy, and was left as it is. Run: torch-unlearn apply")
+        renewed = self._renewed(step, self.wanted[file.run]) if self._is_outdated(file) else step
+        if renewed.action is not Action.KEEP:
+            return renewed
+        step = self._renewed(step, file.generation) if step.is_stale else step
+        is_stuck = step.reason is not None and step.action is Action.KEEP
+        return Step(file, verdict, Action.DELETE) if is_stuck and self._may_delete(step) else step
 
-    def _source(self, file: TrackedFile, generation: int) -> TrackedFile | None:
-        """The checkpoint of a file's run that can best take its place. A probe's is updated first."""
-        siblings = [
-            other
-            for other in self.survey.present.values()
-            if other.run == file.run and other.generation >= generation and other.kind != EXPORT
-            if other not in self._stale or (other.kind == "probe" and not self._is_original(other))
-        ]
+    def _may_delete(self, step: Step) -> bool:
+        """Whether a file that is stuck may go. A checkpoint stays where the user has shown that its run is wanted."""
+        file, means, (home, entry) = step.file, self.means, self.entry(step.file.run)
+        if entry == DELETE and means.is_apply:
+            return not file.is_copy or file.path.is_relative_to(home) or means.purge
+        is_wanted = entry not in (None, DELETE) or file.run in means.stuck or file.run == self.named_run
+        return means.purge and step.is_stale and not (is_wanted and file.is_checkpoint)
 
-        def merit(other: TrackedFile) -> tuple[object, ...]:
-            return other.generation, other.is_top_k == file.is_top_k, other.path == self.target, not other.is_copy
+    def _renewed(self, step: Step, generation: int) -> Step:
+        """The step that gives a file a clean model of at least this generation."""
+        file, model = step.file, self.means.model
+        source = self.source(file.run, generation, file.is_top_k)
+        if file.kind == FOREIGN or (file.kind == EXPORT and _is_altered(self.found, file)):
+            why = "another program wrote it or keeps it. Make it again from the new model, or delete it (purge does)"
+            return self._blocked(step, why)
+        if file.kind == PROBE and generation == file.generation:
+            return replace(step, action=Action.UPDATE, source=file)
+        if file.kind == EXPORT and file.run not in self.means.restore and read_header(file.path).inputs is not None:
+            return self._needing_code(step, "only the model's code can write it again", source)
+        if file.kind == NETWORK and file.is_top_k and not file.is_copy and file.path != self.means.named:
+            # A retraining gives its best checkpoints other names.
+            latest = model.generation if model and self._takes_model(file.run, generation) else generation
+            successor = self.source(file.run, latest, True)
+            is_due = self.means.is_dry and self._takes_model(file.run, generation)
+            if is_due or (successor and successor.is_top_k and not successor.is_copy):
+                return Step(file, step.verdict, Action.DELETE, successor)
+        if self._takes_model(file.run, generation):
+            return replace(step, action=Action.UPDATE)
+        if source is not None:
+            return replace(step, action=Action.UPDATE, source=source)
+        return self._needing_code(step, "its model must be trained again", file if file.is_checkpoint else None)
 
-        return max(reversed(siblings), key=merit, default=None)
+    def _needing_code(self, step: Step, why: str, checkpoint: File | None) -> Step:
+        if stuck := self.means.stuck.get(step.file.run):
+            # All the run's files give one reason, so that it is named once.
+            reason = f"The run in {self.folder(step.file.run)} is stale. {stuck}"
+            return Step(step.file, step.verdict, reason=reason)
+        commands = [] if self.means.is_apply else ["torch-unlearn apply"]
+        commands += [update_command(checkpoint.path, True)] if checkpoint else []
+        remedy = f"Run {', or '.join(commands)}. Or delete it (purge does)" if commands else "Delete it (purge does)"
+        return replace(self._blocked(step, f"{why}. {remedy}"), needs_code=True)
 
-    def _is_original(self, file: TrackedFile) -> bool:
-        return self.original is not None and file.path.is_relative_to(self.original)
+    def _unseen(self, file: File) -> Step:
+        untrack, why = f"torch-unlearn untrack {shlex.quote(str(file))}", "cannot be read by this user. Allow that"
+        if file.kind == DECLARED:
+            why = f"lies out of reach. Replace or delete it, and then run: {untrack}"
+        elif self.found.tracked[file] is not None:
+            why = f"is not here. Run torch-unlearn apply where it is or, if it is deleted: {untrack}"
+        return self._blocked(Step(file, self.verdict(file.core)), why)
 
-    def _step(self, file: TrackedFile) -> Step:
-        doubt = self._verdict(file)[1]
-        reason = (
-            None
-            if doubt is None
-            else f"{file.path} may hold an erased example: {doubt.value}. Or remove it: {_remove(file)}"
-        )
-        step = Step(file, self._cores.get(file.core), Action.BLOCKED if doubt else Action.CLEAN, reason=reason)
-        if file not in self._stale and (file not in self._outdated or self._is_original(file)):
-            return step
-        if self._is_another_projects(file):
-            return Step(file, step.core, Action.MISSING)
-        if self._is_original(file):
-            return _blocked(
-                step, "is the original of this copy, and was left as it is", update_command(file.path, True)
-            )
-
-        generation = self._outdated.get(file, file.generation)
-        if self._is_superseded(file, generation):
-            return Step(file, step.core, Action.DELETE, self._source(file, generation))
-        if self._lacks_code(file):
-            why = "only the model's code can write it again. Delete it (purge does), or update it"
-            source = self._source(file, generation)
-            remedy = update_command(source.path, False) if source else "that run's checkpoint comes first"
-            return Step(file, step.core, Action.DELETE) if self.purge else _blocked(step, why, remedy)
-        is_updated_alone = file.kind == "probe" and file not in self._outdated
-        if is_updated_alone and file.path != self.target:
-            return dataclasses.replace(step, action=Action.UPDATE, source=file)
-        if self._takes_model(file, generation):
-            return dataclasses.replace(step, action=Action.UPDATE)
-        if (source := self._source(file, generation)) is not None:
-            return dataclasses.replace(step, action=Action.UPDATE, source=source)
-        if self.purge:
-            return Step(file, step.core, Action.DELETE)
-        remedy = "update a checkpoint of that run" if file.kind == EXPORT else update_command(file.path, False)
-        return _blocked(step, "is from another run or generation. Delete it (purge does), or update it", remedy)
-
-    def _lacks_code(self, file: TrackedFile) -> bool:
-        if file.kind != EXPORT or (self.has_code and file.run == self._record.run):
-            return False
-        return read_header(file.path).inputs is not None
-
-    def _is_superseded(self, file: TrackedFile, generation: int) -> bool:
-        """Whether a file is one of a network's old top k, whose successors have other names."""
-        is_own = file.run == self._record.run and generation <= self._record.generation
-        if not (is_own and file.kind == "network" and file.is_top_k) or file.is_copy or file.path == self.target:
-            return False
-        successor = self._source(file, max(generation, self._record.generation))
-        return self._expects_top_k or (successor is not None and successor.is_top_k and not successor.is_copy)
-
-    def _is_another_projects(self, file: TrackedFile) -> bool:
-        """Whether the ledger is a copy, and the file lies outside it and still answers to the original."""
-        index = self.survey.index
-        if file.path == self.target or file.path.is_relative_to(index.folder):
-            return False
-        try:
-            address = read_header(file.path).ledger
-        except UnlearningError:
-            return False
-        return address is not None and belongs_to_a_copy(address, file.path, index.ledger)
-
-    def _unreadable(self, file: TrackedFile) -> Step:
-        step = Step(file, self._cores.get(file.core), Action.CLEAN)
-        is_stale, doubt = self._verdict(file)
-        return _blocked(step, "cannot be read by this user", "allow that") if is_stale or doubt else step
+    def _blocked(self, step: Step, why: str) -> Step:
+        """The step that leaves a file as it is. One that is clean holds nothing up."""
+        reason = f"{step.file} {'holds' if step.is_stale else 'may hold'} an erased example, and {why}"
+        return Step(step.file, step.verdict, reason=None if step.state == "clean" else reason)
 
 
-def _blocked(step: Step, why: str, remedy: str) -> Step:
-    return Step(
-        step.file, step.core, Action.BLOCKED, reason=f"{step.file.path} holds an erased example, and {why}: {remedy}"
-    )
-
-
-def _remove(file: TrackedFile) -> str:
-    return f"rm {shlex.quote(str(file.path))}"
-
-
-def copied_folders(survey: Survey, target: Path) -> tuple[Path, Path] | None:
-    """If the target lies in a copy of its run's whole folder, that folder and the copy."""
-    own = survey.present[target]
-    root = survey.index.roots().get(own.run)
-    siblings: Collection[Path] = [file.path for file in survey.present.values() if file.run == own.run]
-    for twin in (path for path in siblings if path != target and path.name == target.name):
-        original, copy = files.differing_folders(twin, target)
-        if root is None or not root.is_relative_to(original) or copy.is_relative_to(original):
-            continue
-        inside = [path for path in siblings if path.is_relative_to(original) and not survey.present[path].is_copy]
-        is_mirrored = all((copy / path.relative_to(original)).parent.is_dir() for path in inside)
-        if is_mirrored and len(inside) > (copy == target.parent):
-            return original, copy
-    return None
+def _is_altered(found: Search, file: File) -> bool:
+    """Whether an export differs from what the library wrote. Its signature covers only its start and its size."""
+    return read_header(file.path).format == FORMAT and not index.producers(found.ledger, [disk.checksum_at(file.path)])

@@ -12,12 +12,12 @@ from torch_unlearn.core.classifier import CoreSetClassifier
 from torch_unlearn.core.fixed import exact_device
 from torch_unlearn.core.ids import keys
 from torch_unlearn.core.stored import unpack
+from torch_unlearn.files.checkpoints import Model
+from torch_unlearn.files.heads import frozen_digest, head_state, holds_a_head, load_head, named_head, with_head
+from torch_unlearn.files.record import RunRecord
+from torch_unlearn.files.tensors import environment, state_digest
+from torch_unlearn.ledger.index import File
 from torch_unlearn.requests.learner import CoreRows, expect_conditions
-from torch_unlearn.store.checkpoints import Model
-from torch_unlearn.store.heads import frozen_digest, head_state, holds_a_head, load_head, named_head, with_head
-from torch_unlearn.store.index import TrackedFile
-from torch_unlearn.store.record import RunRecord
-from torch_unlearn.store.tensors import environment, state_digest
 
 CPU = torch.device("cpu")
 
@@ -50,7 +50,7 @@ class ProbeLearner:
     def check(self, record: RunRecord | None) -> None:
         """A head can always be refitted."""
 
-    def refit(self, record: RunRecord, rows: CoreRows | None = None, old: Sequence[TrackedFile] = ()) -> list[Path]:
+    def refit(self, record: RunRecord, rows: CoreRows | None = None, old: Sequence[File] = ()) -> list[Path]:
         head, home, manifest = self.head, self.head.device, record.manifest
         if rows is not None:
             labels = torch.tensor(manifest.labels, device=home)

@@ -1,276 +1,199 @@
-"""Leaving out of a dataset whatever matches an erased id, subject or content."""
+"""A dataset at hand against the ledger: which of its examples may be used, and what it shows of the erased ones."""
 
-import uuid
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from itertools import compress
-from typing import Any
+from functools import cached_property
+from itertools import accumulate, compress, pairwise
 
 import numpy as np
 
 from torch_unlearn.core.ids import keys
-from torch_unlearn.errors import UnlearningError
-from torch_unlearn.requests.datasets import DatasetIds, Identities, Split
-from torch_unlearn.requests.recognition import Sighting
-from torch_unlearn.requests.targets import Names, make_entry
-from torch_unlearn.store import layouts
-from torch_unlearn.store.documents import ERASED
-from torch_unlearn.store.index import FileIndex
-from torch_unlearn.store.ledger import NOTE, Ledger
-from torch_unlearn.store.marks import (
-    CONTENT,
-    EVERYWHERE,
-    ID,
-    LOOSE_ID,
-    LOOSE_SUBJECT,
-    SUBJECT,
-    Digests,
-    ErasedSet,
-    Kind,
-    Mask,
-    is_in,
-    make_marks,
-)
-from torch_unlearn.store.record import RunRecord
-from torch_unlearn.store.scopes import Link, Match, Scope, all_scopes, reach, read_layout, save_scope
-
-_IDS = (Kind.ID, Kind.UNREAD_ID)
-_SUBJECTS = (Kind.SUBJECT, Kind.UNREAD_SUBJECT)
-
-
-def refuse_other_length(ledger: Ledger, record: RunRecord, dataset: DatasetIds | None) -> int | None:
-    """Refuse a dataset whose positions cannot be the run's. Return the run's number of positions, if it is known."""
-    layout = read_layout(ledger, Scope.of(record)) if record.positional else None
-    size = None if layout is None else len(layout)
-    # Format 1 has no contents by which to find an example under another id.
-    by_index_alone = record.positional and bool(record.manifest.ids) and not record.manifest.contents.any()
-    if dataset is not None and by_index_alone and all(isinstance(id_, str) for id_ in keys(dataset.ids)):
-        raise UnlearningError(
-            f"The run knows its examples by index, and this dataset by names such as {dataset.ids[0]!r}, so a request "
-            f"would miss them. Pass the DataModule ids=range({len(dataset.ids)})."
-        )
-    if dataset is not None and dataset.positional:
-        if not record.positional:
-            raise UnlearningError("The run has ids of its own and this dataset has none. Pass it the same `ids`.")
-        if size not in (None, len(dataset.ids)):
-            raise layouts.shifted(record.dataset, f"their number went from {size:,} to {len(dataset.ids):,}")
-    return size
-
-
-@dataclass
-class Matches:
-    """For each example of a dataset, what it matches among a ledger's marks.
-
-    Attributes:
-        by_content: The cause of a sure match by content, or 0. Likewise `by_id` and `by_subject`.
-        is_suspect: Whether it has an erased name that may mean someone else. It is left out to be safe.
-        is_noted: Whether its id is marked along with its content, so that there is nothing to learn from it.
-        by_position: For each scope in which ids are this dataset's positions: their digests and causes there.
-    """
-
-    by_content: Digests
-    by_id: Digests
-    by_subject: Digests
-    is_suspect: Mask
-    is_noted: Mask
-    by_position: dict[Scope, tuple[Digests, Digests]] = field(default_factory=dict)
-
-    @property
-    def by_name(self) -> Digests:
-        return _either(self.by_subject, self.by_id)
-
-    @property
-    def erased(self) -> Mask:
-        erased: Mask = (self.by_name != 0) | (self.by_content != 0) | self.is_suspect
-        return erased
-
-
-def _either(first: Digests, second: Digests) -> Digests:
-    return np.where(first != 0, first, second)
-
-
-def _unrecognisable(what: str, scope: Scope) -> UnlearningError:
-    return UnlearningError(
-        f"This dataset has examples of {scope.name!r} under other {what}. Some {what} were erased from that without "
-        f"the dataset, so they could come back unrecognised. Nothing was changed: pass the same `{what}`, or repeat "
-        "those requests with the dataset as it was. If their records are deleted, readmit them."
-    )
+from torch_unlearn.core.subjects import ERASED
+from torch_unlearn.errors import UnlearningError, some
+from torch_unlearn.files import tracking
+from torch_unlearn.files.record import RunRecord
+from torch_unlearn.ledger import cores
+from torch_unlearn.ledger.cores import CONTENT, ID, NEAR, SUBJECT, Dataset, Mask, Table
+from torch_unlearn.ledger.erased import NO_SUBJECTS, Ids, Verdict, compare, is_declared, judge, learn
+from torch_unlearn.ledger.ledger import Digests, Ledger
+from torch_unlearn.requests.datasets import Identities, Split
 
 
 class Screening:
-    """One dataset against a ledger. Nothing is written until `save`.
-
-    An erased example is read at most once more, and only if its content is not known yet.
+    """Some sets of one dataset, as far as they have been read. Only `enter` and `learn` add to the ledger.
 
     Args:
-        name: The dataset's name.
-        is_named: Whether the user chose that name.
-        scope: The scope of a dataset that belongs to a run already. Without it, the dataset is recognised.
+        splits: The set to be used, and then any others that share its ids.
     """
 
-    def __init__(self, index: FileIndex, split: Split, name: str, is_named: bool, scope: Scope | None = None) -> None:
-        self.index, self.ledger, self.split, self.scope = index, index.ledger, split, scope
-        self.dataset = split.dataset_ids
-        self.sighting = Sighting(index, self.dataset, name, is_named)
-        self.address = self.ledger.address(self.ledger.path)
-        self._matches: Matches | None = None
+    def __init__(self, ledger: Ledger, dataset: Dataset, splits: Sequence[Split]) -> None:
+        self.ledger, self.dataset, self.splits = ledger, dataset, splits
+        self.until, self.size = ledger.address().request, len(splits[0].dataset_ids.ids)
+        self._spans = list(pairwise([0, *accumulate(len(split.dataset_ids.ids) for split in splits)]))
+        self.contents, self._old_contents = np.zeros((2, self._spans[-1][1]), np.int64)
+        # What the last verdict rested on, that verdict, and its part that goes by position.
+        self._last: tuple[object, Verdict, Verdict] = None, Verdict(0), Verdict(0)
 
-    def survivors(self, may_read_erased: bool = True) -> Mask:
-        """For each example, whether it may be used."""
-        is_redacted = np.array([str(id_).startswith(ERASED) for id_ in self.dataset.ids])
-        if self.dataset.subjects is not None:
-            is_redacted |= np.array([subject == ERASED for subject in self.dataset.subjects])
-        if not self.ledger.has_erasures():
-            return ~is_redacted
-        skipped = self.known_as_erased() if may_read_erased else self._match().erased
-        self._read(~skipped & ~is_redacted)
-        self._matches = self._match()
-        # Some ids may turn out to have been erased from another dataset of this name.
-        if (spared := skipped & ~self._matches.erased & ~is_redacted).any():
-            self._read(spared)
-            self._matches = self._match()
-        return ~self._matches.erased & ~is_redacted
+    @cached_property
+    def _rows(self) -> Digests:
+        sets = (split.dataset_ids for split in self.splits)
+        return np.concatenate([cores.digest_rows(self.ledger, one.ids, one.subjects, 0) for one in sets])
 
-    def known_as_erased(self) -> Mask:
-        """The examples whose ids, under this dataset's name, are erased along with their content."""
-        name = self.sighting.name
-        scopes = [scope for scope in all_scopes(self.ledger) if scope.name == name]
-        ids = self.sighting.table(name)[:, ID]
-        known = [self.ledger.erased(scope.id).causes(ids, Kind.ID, Kind.COPY) != 0 for scope in scopes]
-        return np.any([np.zeros(len(ids), bool), *known], axis=0)
+    def table(self, contents: Digests | None = None, by_position: bool = False) -> Table:
+        """The digests of the examples, with other `contents` or, in the first set, with positions as their ids."""
+        rows = self._rows.copy()
+        rows[:, CONTENT] = self.contents if contents is None else contents
+        if by_position:
+            rows[: self.size, ID] = rows[: self.size, NEAR] = self.ledger.digest(range(self.size), "id")
+        return Table(self.dataset._replace(positional=self.dataset.positional or by_position), rows, is_whole=True)
 
-    def note(self, indices: Sequence[int], seen: Identities) -> None:
-        """Take in what a selection has read. A core of format 1 is recognised by fingerprints of its own kind."""
-        if self.split.has_new_fingerprints and self._has_format_1():
-            seen = self.split.identify(indices, decode=True)
-        self.sighting.seen.put(indices, seen)
+    def note(self, indices: Sequence[int], seen: Identities, number: int = 0) -> None:
+        """Take in what has been read of a set. Older formats may have known those examples by other digests."""
+        ledger, split, places = self.ledger, self.splits[number], self._spans[number][0] + np.array(indices, np.int64)
+        self.contents[places] = contents = ledger.digest_contents(seen.contents)
+        if cores.has_format_1(ledger):
+            fingerprints = ledger.digest_contents(split.identify(indices, as_format=1).fingerprints)
+            is_read = (fingerprints != 0) & (contents != 0)
+            ledger.translate(-fingerprints[is_read], contents[is_read])
+        if ledger.old_names and split.has_new_contents:
+            self._old_contents[places] = ledger.digest_contents(split.identify(indices, as_format=2).contents)
 
     def _read(self, which: Mask) -> None:
-        indices = np.flatnonzero(which).tolist()
-        self.sighting.seen.put(indices, self.split.identify(indices, decode=self._has_format_1()))
+        for number, (start, end) in enumerate(self._spans):
+            if indices := np.flatnonzero((which & (self.contents == 0))[start:end]).tolist():
+                self.note(indices, self.splits[number].identify(indices), number)
 
-    def _has_format_1(self) -> bool:
-        cores = (self.index.cores.recent(scope) for scope in all_scopes(self.ledger) if self.scope is None)
-        return any(len(table) and not table[:, CONTENT].any() for table in cores)
+    def _verdict(self, by_position: bool = False) -> Verdict:
+        """The ledger's verdict, joined with those on the examples as older formats saw them."""
+        ledger = self.ledger
+        verdicts = [judge(ledger, self.table(None, by_position))]
+        if self._old_contents.any():
+            verdicts.append(judge(ledger, self.table(self._old_contents, by_position)))
+        if ledger.old_requests and (numbers := self.splits[0].dataset_ids.subject_numbers):
+            table = self.table()
+            table.rows[: self.size, SUBJECT] = ledger.digest_subjects(numbers)
+            verdicts.append(judge(ledger, table).until(ledger.old_requests))
+        hits = [hit for verdict in verdicts for hit in verdict.hits]
+        return Verdict(len(self.contents), hits, [doubt for verdict in verdicts for doubt in verdict.doubts])
 
-    def _links(self) -> list[Link]:
-        """How the dataset stands to each scope of the ledger."""
-        if self.scope is None:
-            return [self.sighting.link(scope) for scope in all_scopes(self.ledger)]
-        known = {link.other: link for link in reach(self.ledger, self.scope)}
-        return [known.get(scope, Link(scope, Match.NO, Match.NO, overlaps=False)) for scope in all_scopes(self.ledger)]
+    def verdict(self) -> Verdict:
+        """The verdict on all that has been read so far."""
+        if not self.ledger.has_erasures():
+            return Verdict(len(self.contents))
+        if (state := (self.contents.tobytes(), self.ledger.address())) != self._last[0]:
+            verdict = self._verdict()
+            # A dataset that has been given ids since may still have the order in which positions were erased.
+            in_order = self._verdict(by_position=True) if verdict.doubts else Verdict(verdict.size)
+            names = {doubt.name for doubt in in_order.doubts}
+            doubts = [doubt for doubt in verdict.doubts if doubt.name in names]
+            self._last = state, Verdict(verdict.size, verdict.hits + in_order.hits, doubts), in_order
+        return self._last[1]
 
-    def _match(self) -> Matches:
-        contents = self.ledger.content_digests(self.sighting.seen.contents)
-        by_content = self.ledger.erased(EVERYWHERE).causes(contents, Kind.CONTENT)
-        matches = Matches(by_content, *np.zeros((2, len(contents)), np.uint64), *np.zeros((2, len(contents)), bool))
-        for link in (link for link in self._links() if link or self.sighting.may_be(link.other)):
-            marks = self.ledger.erased(link.other.id)
-            if not len(marks.marks):
-                continue
-            self._match_names(matches, link, marks)
-            if self._is_recognised(link) and link.overlaps:
-                self._check_subjects(link, marks)
-                if link.ids is Match.NO:
-                    self._match_other_ids(matches, link, marks)
-        return matches
+    def _examine(self, wanted: Mask, reads_erased: bool) -> Verdict:
+        """Read the `wanted` examples. An erased one is read only while the ledger needs that to know it."""
+        ids = self._rows[:, ID]
+        erased_ids = [example.id for _, example in self.ledger.erased_examples(id=ids)]
+        is_suspect = np.isin(ids, erased_ids) | self.verdict().erased
+        self._read(wanted & ~is_suspect)
+        verdict = self.verdict()
+        known = {hit.place: hit.content for hit in verdict.hits if hit.content > 0}
+        is_spared = np.isin(np.arange(len(ids)), list(known)) if reads_erased else verdict.erased
+        self._read(is_suspect & ~is_spared)
+        # So that a copy of an erased example is not taken for the only one.
+        unread = [place for place in known if not self.contents[place]]
+        self.contents[unread] = [known[place] for place in unread]
+        return self.verdict()
 
-    def _is_recognised(self, link: Link) -> bool:
-        """Whether a link was made now, from the dataset's content."""
-        return self.scope is None
+    def survivors(self, reads_erased: bool = True, reads_all: bool = False) -> Mask:
+        """For each example of the first set, whether it may be used."""
+        dataset = self.splits[0].dataset_ids
+        is_redacted = np.array([str(id_).startswith(ERASED) for id_ in dataset.ids])
+        if dataset.subjects is not None:
+            is_redacted |= np.array([subject == ERASED for subject in dataset.subjects])
+        if not self.ledger.has_erasures():
+            return ~is_redacted
+        verdict = self._examine(
+            np.pad(~is_redacted, (0, len(self.contents) - self.size), constant_values=reads_all), reads_erased
+        )
+        if not self.dataset.key:
+            self._refuse_doubts(verdict)
+        return ~is_redacted & ~verdict.erased[: self.size]
 
-    def _match_names(self, matches: Matches, link: Link, marks: ErasedSet) -> None:
-        table = self.sighting.table(link.other.name)
-        if link.ids is Match.YES:
-            matches.by_id = _either(marks.causes(table[:, ID], *_IDS), matches.by_id)
-            matches.is_noted |= marks.causes(table[:, ID], Kind.ID, Kind.COPY) != 0
-        if link.subjects is Match.YES:
-            matches.by_subject = _either(marks.causes(table[:, SUBJECT], *_SUBJECTS), matches.by_subject)
+    def erased_in(self, split: Split) -> Mask:
+        """For each example of another of the sets, whether it is known to be erased."""
+        start, end = self._spans[list(self.splits).index(split)]
+        return self.verdict().erased[start:end]
 
-        is_exact = marks.causes(table[:, [ID, SUBJECT]], *_IDS, *_SUBJECTS, Kind.COPY, Kind.DOUBT) != 0
-        is_near = marks.causes(table[:, [LOOSE_ID, LOOSE_SUBJECT]], Kind.NEAR) != 0
-        # A name of letters is rarely shared by chance, so it stays out even where content cannot confirm the dataset.
-        is_telling = self.sighting.is_text & self.sighting.may_be(link.other)
-        is_linked = np.array([link.ids, link.subjects], bool)
-        matches.is_suspect |= ((is_exact | is_near) & (is_linked | is_telling)).any(1)
-        if self.dataset.subject_numbers is not None and (is_linked.any() or link.overlaps):
-            # An earlier run may have known these people by their numbers.
-            numbers = self.ledger.digest(self.dataset.subject_numbers, link.other.name, "subject")
-            matches.is_suspect |= marks.causes(numbers, *_SUBJECTS) != 0
-
-    def _check_subjects(self, link: Link, marks: ErasedSet) -> None:
-        """A subject that was erased without the dataset can be found only by its name."""
-        if not len(marks.unread(Kind.UNREAD_SUBJECT, Kind.SUBJECT)):
-            return
-        if link.subjects is Match.NO:
-            raise _unrecognisable("subjects", link.other)
-        if link.subjects is Match.YES and self.dataset.subjects is None:
+    def refuse_lacking(self, record: RunRecord) -> None:
+        """Refuse a reselection that would lose a core example. One that was only renamed, or only edited, is there."""
+        core, dataset = record.manifest, self.splits[0].dataset_ids
+        stored = tracking.table_of(self.ledger, record).rows[: len(core.ids), CONTENT]
+        has_id = np.array([k in dataset.indices for k in keys(core.ids)], dtype=bool)
+        # Any dataset has positions, so they show nothing, unless the core has format 1 and no contents to go by.
+        is_there = np.isin(stored, self.contents[: self.size]) | (has_id & ((stored < 0) | (not dataset.positional)))
+        is_erased = tracking.verdict_of(self.ledger, record).erased[: len(core.ids)]
+        if lacking := list(compress(core.ids, ~is_there & ~is_erased)):
             raise UnlearningError(
-                f"{self.ledger.path} has erased subjects, and without `subjects` their examples cannot be left out. "
-                "Pass `subjects` to the DataModule or, in a config, to the ImageFolder."
+                f"The dataset lacks {len(lacking):,} of the core's {(~is_erased).sum():,} examples ({some(lacking)}), "
+                "and a reselection would throw them away. Nothing was changed. To add new data to the core, use "
+                "`extend`. To go on without them, pass drop_missing=True, or --drop-missing."
             )
 
-    def _match_other_ids(self, matches: Matches, link: Link, marks: ErasedSet) -> None:
-        """An id of another sort that was erased without its content can be found only as a position in one order."""
-        scope = link.other
-        if self.sighting.has_order_of(scope):
-            positions = self.ledger.digest(range(len(self.dataset.ids)), scope.name, "id")
-            causes = marks.causes(positions, *_IDS)
-            matches.by_id = _either(causes, matches.by_id)
-            matches.by_position[scope] = positions, causes
-            return
-        unread = marks.unread(Kind.UNREAD_ID, Kind.ID)["cause"]
-        if link.subjects is Match.YES and self.dataset.subjects is not None:
-            unread = unread[~is_in(unread, marks.of(*_SUBJECTS)["cause"])]
-        if len(unread) and scope.positional:
-            raise layouts.shifted(scope.name, "some were erased without the dataset, whose order is now unconfirmed")
-        if len(unread):
-            raise _unrecognisable("ids", scope)
+    def _refuse_doubts(self, verdict: Verdict) -> None:
+        for doubt in verdict.doubts[:1]:
+            remedy = "Pass `subjects`" if doubt.why == NO_SUBJECTS else "Pass `ids` that give each example its old one"
+            raise UnlearningError(
+                f"Erased examples could come back unrecognised in this dataset: {doubt.why}. Nothing was changed. "
+                f"{remedy}, or give the run of request #{doubt.request} its dataset as it was, by `torch-unlearn "
+                "apply` or an empty request with its `build`. If the records are gone for good, readmit them."
+            )
 
-    def save(self) -> Scope:
-        """Enter the dataset's scope, and what was learned of erased examples. The caller holds the lock."""
-        with self.ledger.transaction():
-            scope = self.scope or self._save_scope()
-            if self._matches is not None:
-                self._save_notes(scope, self._matches)
-        return scope
+    def learn(self, key: str, is_whole: bool = False) -> None:
+        """Enter what has been read of erased examples, as those of the dataset `key`.
 
-    def _save_scope(self) -> Scope:
-        links, positional = self._links(), self.dataset.positional
-        new = Scope(uuid.uuid4().hex, self.sighting.name, positional)
-        scope = next((link.other for link in links if self._is_same_scope(link)), new)
-        save_scope(self.ledger, scope, links, self.sighting.layout if positional else None)
-        return scope
+        If this `is_whole` of a run's data, an erased id that it lacks is gone, and so are a subject's other examples.
+        """
+        ledger, verdict = self.ledger, self.verdict()
+        with ledger.transaction():
+            for other in ledger.datasets_with_unread_ids() if is_whole else ():
+                (dataset,) = cores.datasets(ledger, key=other)
+                unread = [example for request, example in ledger.erased_from(other, True) if request <= self.until]
+                is_shorter = dataset.positional and self.size < (dataset.size or 0)
+                if is_declared(dataset, self.dataset) and not is_shorter and self._has_ids_of(other, verdict):
+                    ledger.mark_read(unread)
+            by_place = [[split.dataset_ids.by_place] * len(split.dataset_ids.ids) for split in self.splits]
+            if (in_order := self._last[2]).hits:
+                learn(ledger, self.table(by_position=True), in_order, key, True)
+            if verdict.hits:
+                learn(ledger, self.table(), verdict, key, np.concatenate(by_place))
+            if is_whole:
+                cores.mark_read(ledger, self.dataset, 0, self.until)
 
-    def _is_same_scope(self, link: Link) -> bool:
-        other = link.other
-        is_alike = (other.name, other.positional) == (self.sighting.name, self.dataset.positional)
-        if not (is_alike and link.ids == link.subjects == Match.YES):
-            return False
-        if not other.positional:
-            return True
-        layout = read_layout(self.ledger, other)
-        return layout is not None and len(layout) == len(self.dataset.ids) and self.sighting.has_order_of(other)
+    def _has_ids_of(self, dataset: str, verdict: Verdict) -> bool:
+        return compare(self.ledger, dataset, self.table(), self._rows[verdict.erased, ID].tolist()) is Ids.SAME
 
-    def _save_notes(self, scope: Scope, matches: Matches) -> None:
-        contents, causes = self.ledger.content_digests(self.sighting.seen.contents), matches.by_name
-        is_new = (contents != 0) & ~matches.is_noted
-        named, owned = is_new & (causes != 0), is_new & (matches.by_subject != 0)
-        copies = is_new & ~named & (matches.by_content != 0)
-        if not (named.any() or copies.any()):
-            return
-        table = self.sighting.table(scope.name)
+    def catch_up(self, key: str) -> None:
+        """Look up the names that were erased without this dataset. Only their examples and some cores' are read."""
+        witnesses = [
+            cores.of_dataset(self.ledger, other).rows[:, ID] for other in self.ledger.datasets_with_unread_ids()
+        ]
+        self._examine(np.isin(self._rows[:, ID], np.concatenate([np.zeros(0, np.int64), *witnesses])), True)
+        self.learn(key, is_whole=True)
 
-        def names(values: Sequence[Any], column: int, which: Mask) -> Names:
-            yes = np.ones(np.count_nonzero(which), bool)
-            return Names(list(compress(values, which)), table[which, column], causes[which], yes, ~yes)
+    def enter(self, record: RunRecord, earlier: RunRecord | None = None) -> tuple[RunRecord, Mask]:
+        """Enter a core that was selected from this dataset, or that has grown from an `earlier` one.
 
-        ids, subjects = names(self.dataset.ids, ID, named), names(self.dataset.subjects or [], SUBJECT, owned)
-        # A content that is marked already must not be marked again, or its surviving copies would count as erased.
-        unmarked = np.where(matches.by_content == 0, contents, np.uint64(0))
-        entry = make_entry(self.ledger, scope, "", ids, subjects, unmarked[named, None])
-        entry.add(scope.id, make_marks(Kind.COPY, table[copies, ID], matches.by_content[copies]))
-        for other, (positions, of_positions) in matches.by_position.items():
-            met = named & (of_positions != 0)
-            entry.add(other.id, make_marks(Kind.ID, positions[met], of_positions[met]))
-        self.ledger.log(NOTE, scope.id, entry, {})
+        The caller holds a transaction, so no request falls between this test and the entry. The examples of one that
+        came in during the selection leave the core, and the mask says which stay.
+        """
+        ledger = self.ledger
+        self._refuse_doubts(self.verdict())
+        contents, counts = np.unique(self.contents[: self.size], return_counts=True)
+        repeats = contents[(counts > 1) & (contents != 0)]
+        if earlier is not None:
+            repeats = np.union1d(repeats, tracking.table_of(ledger, earlier).repeats)
+        dataset = self.dataset._replace(key=record.selection, began=self.until, read_until=self.until)
+        tracking.enter_core(ledger, record, Table(dataset, tracking.digest(ledger, record), repeats))
+        self.learn(dataset.key, is_whole=earlier is None)
+        erased = tracking.verdict_of(ledger, record).erased
+        tracking.enter_core(ledger, surviving := tracking.without(ledger, record, erased))
+        return surviving, ~erased

@@ -1,19 +1,21 @@
 """Carrying out a plan's steps on the files."""
 
 import dataclasses
-from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
-from torch_unlearn.requests.plan import Action, Plan, Step
+from torch_unlearn.errors import UnlearningError, explain
+from torch_unlearn.files import checkpoints, disk, tracking
+from torch_unlearn.files.checkpoints import Model
+from torch_unlearn.files.exports import Graph, write_export
+from torch_unlearn.files.graphs import Inputs
+from torch_unlearn.files.headers import read_header
+from torch_unlearn.files.heads import head_state
+from torch_unlearn.files.search import Search
+from torch_unlearn.ledger import index
+from torch_unlearn.ledger.index import EXPORT
+from torch_unlearn.requests.learner import Learner
+from torch_unlearn.requests.plan import Action, Means, Plan, Step
 from torch_unlearn.requests.probe import ProbeLearner, with_new_head
-from torch_unlearn.store import checkpoints, files
-from torch_unlearn.store.checkpoints import Model
-from torch_unlearn.store.exports import Graph, write_export
-from torch_unlearn.store.graphs import Inputs
-from torch_unlearn.store.headers import EXPORT, read_header
-from torch_unlearn.store.heads import head_state
-from torch_unlearn.store.survey import Survey
 
 _TRAINING_STATE = ("callbacks", "optimizer_states", "lr_schedulers")
 
@@ -22,57 +24,67 @@ class Updater:
     """Replaces and deletes files. The caller holds the lock.
 
     Args:
-        model: The refitted model, if there is one.
-        best: The checkpoint that the refit ranked first, which takes the place of other top-k files.
-        restore: Gives the module of a checkpoint. A plan updates an export with a graph only where there is one.
+        learner: That of a model which has been fitted anew, and whose `checkpoint` this is.
     """
 
-    def __init__(
-        self, survey: Survey, model: Model | None, best: Path | None, restore: Callable[[dict[str, Any]], Any] | None
-    ) -> None:
-        self.survey, self.index, self.model, self.best, self.restore = survey, survey.index, model, best, restore
-        # The latest probe that was solved. Its head serves every other file of the same core.
-        self._solved = model
+    def __init__(self, found: Search, means: Means, learner: Learner | None, checkpoint: Any) -> None:
+        self.found, self.ledger, self.means = found, found.ledger, means
+        self.best = None if learner is None else learner.best
+        # The latest probe that was solved serves every other file of the same core.
+        self.model = self._solved = None if learner is None else Model(checkpoint, learner.record)
+        if self.model is not None:
+            checkpoints.note_head(self.ledger, self.model)
 
-    def apply(self, plan: Plan) -> None:
-        # Exports come last, as they are made from the checkpoints.
-        for step in sorted(plan.having(Action.UPDATE), key=lambda step: step.file.kind == EXPORT):
-            self._update(step)
-        for step in plan.having(Action.DELETE):
-            self._delete(step)
+    def carry_out(self, plan: Plan) -> tuple[Plan, list[Exception]]:
+        """Take the steps, and return the plan as it went, with the failures. One file holds up no other."""
+        steps, failures = [], {}
+        # Exports are made from checkpoints, and nothing is deleted before its successor stands.
+        for step in sorted(plan.steps, key=lambda step: (step.action is Action.DELETE, not step.file.is_checkpoint)):
+            try:
+                self._take(step)
+            except Exception as error:
+                why = f"{step.file} could not be brought up to date. {explain(error)}"
+                step = Step(step.file, step.verdict, reason=why)
+                if step.file.kind == EXPORT and isinstance(error, UnlearningError) and self.means.purge:
+                    self._take(step := Step(step.file, step.verdict, Action.DELETE))
+                else:
+                    failures[step.file.run] = UnlearningError(why)
+            steps.append(step)
+        went = dataclasses.replace(plan, steps=tuple(steps), unfinished=plan.unfinished.union(failures))
+        return went, list(failures.values())
+
+    def _take(self, step: Step) -> None:
+        if step.action is not Action.KEEP:
+            (self._update if step.action is Action.UPDATE else self._delete)(step)
+            index.untrack(self.ledger, [step.file] if disk.signature_at(step.file.path) != step.file.signature else [])
 
     def _update(self, step: Step) -> None:
-        file = step.file
-        model = self._new_model(step)
+        file, model = step.file, self._new_model(step)
         flags = {"is_top_k": file.is_top_k, "is_copy": file.is_copy}
         if file.kind == EXPORT:
-            write_export(self.index, file.path, model, self._graph(file.path), **flags)
+            header = read_header(file.path)
+            restore = self.means.restore.get(file.run)
+            graph = Graph(header.suffix, Inputs(**header.inputs), restore) if header.inputs and restore else None
+            write_export(self.ledger, file.path, model, graph, **flags)
             return
         if file.weights_only:
             weights = {name: value for name, value in model.checkpoint.items() if name not in _TRAINING_STATE}
             model = Model(weights, model.record)
-        checkpoints.save(self.index, file.path, model, None, **flags)
-
-    def _graph(self, path: Path) -> Graph | None:
-        header = read_header(path)
-        if header.inputs is None:
-            return None
-        assert self.restore is not None
-        return Graph(header.suffix, Inputs(**header.inputs), self.restore)
+        checkpoints.save(self.ledger, file.path, model, None, **flags)
 
     def _new_model(self, step: Step) -> Model:
-        if step.source == step.file:
-            return self._without_erased(checkpoints.open_checkpoint(step.file.path))
         if step.source is not None:
-            return checkpoints.open_checkpoint(step.source.path)
+            model = checkpoints.open_checkpoint(step.source.path)
+            return self._without_erased(model) if model.record.probe else model
         if step.file.is_top_k and self.best is not None:
             return checkpoints.open_checkpoint(self.best)
         assert self.model is not None
         return self.model
 
     def _without_erased(self, probe: Model) -> Model:
-        cores = self.index.cores
-        record = cores.shrink(probe.record, ~cores.erased_in(probe.record))
+        record = tracking.without(self.ledger, probe.record, tracking.verdict_of(self.ledger, probe.record).erased)
+        if record is probe.record:
+            return probe
         if self._solved is not None and self._solved.record.core_key == record.core_key:
             checkpoint = with_new_head(probe.checkpoint, head_state(self._solved.checkpoint["state_dict"]))
             return Model(checkpoint, dataclasses.replace(record, conditions=self._solved.record.conditions))
@@ -85,10 +97,10 @@ class Updater:
         path = step.file.path
         successor = step.source and (self.best or step.source.path)
         if successor and successor.parent == path.parent:
-            files.inherit_permissions(path, successor)
-        for link in (link for link, target in self.survey.links.items() if target == path):
+            disk.inherit_permissions(path, successor)
+        for link in (link for link, target in self.found.walk.links.items() if target == path):
             if successor:
-                files.link(link, successor)
+                disk.link(link, successor)
             else:
-                files.remove(link)
-        self.index.delete(path)
+                disk.remove(link)
+        disk.remove(path)

@@ -1,0 +1,1 @@
+"""What lies on disk beside the ledger: the formats, durable writes and the search. Only tensors need torch."""

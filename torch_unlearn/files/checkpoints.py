@@ -1,0 +1,118 @@
+"""Loading and saving whole checkpoints."""
+
+import io
+import os
+from collections import OrderedDict
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from lightning_utilities.core.apply_func import apply_to_collection
+
+from torch_unlearn.errors import UnlearningError, some
+from torch_unlearn.files import tracking
+from torch_unlearn.files.headers import unreadable
+from torch_unlearn.files.heads import head_state
+from torch_unlearn.files.record import KEY, RunRecord
+from torch_unlearn.files.tensors import note_weights
+from torch_unlearn.ledger.index import File
+from torch_unlearn.ledger.ledger import Ledger
+
+_NUMPY_NUMBERS: list[Any] = [
+    np.float64(0).__reduce__()[0],
+    np.dtype,
+    *(type(np.dtype(code)) for code in ("f2", "f4", "f8", "i4", "i8", "?")),
+]
+
+
+class Model(NamedTuple):
+    """A checkpoint in memory, and its record."""
+
+    checkpoint: dict[str, Any]
+    record: RunRecord
+
+
+def load(path: Path) -> Any:
+    """Read a file without running its code, and without mapping it, so that it can be replaced on any system."""
+    try:
+        # Format 1 may hold NumPy numbers, as from a schedule.
+        with path.open("rb") as file, torch.serialization.safe_globals(_NUMPY_NUMBERS):
+            return torch.load(file, map_location="cpu", weights_only=True, mmap=False)
+    except Exception as error:
+        raise unreadable(path, error) from error
+
+
+def open_checkpoint(path: Path) -> Model:
+    checkpoint = load(path)
+    return Model(checkpoint, RunRecord.of(checkpoint, path))
+
+
+def serialize(checkpoint: dict[str, Any]) -> io.BytesIO:
+    content, has_checksums = io.BytesIO(), torch.serialization.get_crc32_options()
+    # A file's signature rests on them, whatever the project has asked of torch.
+    torch.serialization.set_crc32_options(True)
+    try:
+        torch.save(checkpoint, content)
+    finally:
+        torch.serialization.set_crc32_options(has_checksums)
+    return content
+
+
+def _is_plain(value: Any) -> bool:
+    if type(value) in (dict, OrderedDict):
+        return _is_plain([*value, *value.values()])
+    if type(value) in (list, tuple):
+        return all(map(_is_plain, value))
+    return type(value) in (torch.Tensor, str, int, float, bool, type(None))
+
+
+def unsafe_types(value: Any) -> list[str]:
+    """The types in a value that would keep a checkpoint from loading with weights_only=True."""
+    if _is_plain(value):
+        return []
+    try:
+        # The values of tensors do not matter here, and may be large.
+        content = serialize({"value": apply_to_collection(value, torch.Tensor, lambda _: 0, allow_frozen=True)})
+    except Exception as error:
+        return [str(error)]
+    content.seek(0)
+    return sorted(torch.serialization.get_unsafe_globals_in_checkpoint(content))
+
+
+def made_plain(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """A Trainer's checkpoint with plain values in place of NumPy's and of paths. Other objects are refused."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+            return torch.tensor(value.copy())
+        return os.fspath(value) if isinstance(value, Path) else value.tolist()
+
+    if not unsafe_types(checkpoint):
+        return checkpoint
+    checkpoint = checkpoint | {
+        name: apply_to_collection(value, (np.generic, np.ndarray, Path), plain, allow_frozen=True)
+        for name, value in checkpoint.items()
+        if unsafe_types(value)
+    }
+    if unsafe := {name: types for name, value in checkpoint.items() if (types := unsafe_types(value))}:
+        raise UnlearningError(
+            f"The checkpoint's {some(unsafe)} would hold {some(next(iter(unsafe.values())))}, so it could not be "
+            "opened safely for a request. Save tensors and plain values there."
+        )
+    return checkpoint
+
+
+def note_head(ledger: Ledger, model: Model) -> None:
+    """Enter a probe's weights. A network's are entered as it trains."""
+    if model.record.probe:
+        note_weights(ledger, model.record, head_state(model.checkpoint["state_dict"]).values())
+
+
+def save(ledger: Ledger, path: Path, model: Model, home: Path | None = None, **flags: bool) -> File:
+    """Write a checkpoint with its record, under the caller's lock. `home` is where it will end up, if elsewhere."""
+    record = tracking.addressed(ledger, model.record, home or path)
+    note_head(ledger, model)
+    content = serialize(model.checkpoint | {KEY: record.state(torch.from_numpy)})
+    flags["weights_only"] = "optimizer_states" not in model.checkpoint
+    return tracking.write(ledger, path, content, record, record.kind, **flags)

@@ -1,0 +1,156 @@
+"""Recognising files, and writing them so that a crash leaves the old one or the new."""
+
+import contextlib
+import errno
+import hashlib
+import io
+import os
+import shutil
+import zlib
+from pathlib import Path
+from typing import IO, Any, BinaryIO
+
+from torch_unlearn.errors import UnlearningError
+from torch_unlearn.ledger.index import relative
+
+PathLike = str | os.PathLike[str]
+
+STAGING = ".unlearn-staging"
+ZIP_START = b"PK\x03\x04"
+_ZIP_TAIL = 4096
+_NO_FOLDER_SYNC = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EBADF, errno.EACCES, errno.EPERM)
+
+
+def is_remote(path: PathLike) -> bool:
+    return "://" in os.fspath(path)
+
+
+def locate(path: PathLike) -> Path:
+    """An absolute path to the directory entry itself, even if that is a link."""
+    if is_remote(path):
+        raise UnlearningError(f"{path} is remote, where files cannot be replaced atomically. Use a local path.")
+    whole = Path(path).expanduser().absolute()
+    return whole.parent.resolve() / whole.name
+
+
+def signature(content: BinaryIO) -> str:
+    """A short text that tells one version of a file from another."""
+    content.seek(0)
+    start = content.read(_ZIP_TAIL)
+    size = content.seek(0, os.SEEK_END)
+    digest = hashlib.sha256()
+    if start.startswith(ZIP_START):
+        # torch.save ends with the checksums of its last records, one of which digests those of all the others.
+        content.seek(max(0, size - _ZIP_TAIL))
+        digest.update(content.read())
+    elif b'{\\"stamp\\": ' in start or b'{"stamp": ' in start:
+        # An export opens with a stamp that no other file has.
+        digest.update(start)
+    else:
+        content.seek(0)
+        while block := content.read(2**20):
+            digest.update(block)
+    return f"{size}:{digest.hexdigest()[:32]}"
+
+
+def checksum(size: int, crc: int) -> int:
+    """One number for some bytes, from their size and their CRC-32, as a zip's directory lists them."""
+    return size % 2**31 << 32 | crc
+
+
+def checksum_of(content: Any) -> int:
+    """The checksum of a buffer of bytes."""
+    return checksum(len(content), zlib.crc32(content))
+
+
+def read_checksum(file: IO[bytes], size: int) -> int:
+    """The checksum of a file's next bytes, which are never in memory at once."""
+    crc, left = 0, size
+    while block := file.read(min(left, 2**20)):
+        crc, left = zlib.crc32(block, crc), left - len(block)
+    return checksum(size, crc)
+
+
+def checksum_at(path: Path) -> int:
+    with path.open("rb") as file:
+        return read_checksum(file, os.fstat(file.fileno()).st_size)
+
+
+def signature_at(path: Path) -> str | None:
+    """The signature of the file at `path`, or None if there is none."""
+    try:
+        with path.open("rb") as content:
+            return signature(content)
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+        return None
+
+
+def partial(path: Path) -> Path:
+    """Where a file is written before it takes its name."""
+    return path.with_name(f".{path.name}.partial")
+
+
+def write(path: Path, content: io.BytesIO, private: bool = True) -> None:
+    """Write a file durably. It keeps its predecessor's permissions, and a new `private` one is its owner's alone."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    beside = partial(path)
+    try:
+        beside.unlink(missing_ok=True)
+        beside.touch(0o600 if private or path.exists() else 0o666)
+        with beside.open("wb") as file:
+            file.write(content.getbuffer())
+            file.flush()
+            os.fsync(file.fileno())
+        move(beside, path)
+    finally:
+        beside.unlink(missing_ok=True)
+
+
+def move(source: Path, path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if not source.is_symlink():
+        inherit_permissions(path, source)
+    source.replace(path)
+    _sync(path.parent)
+
+
+def link(path: Path, target: Path) -> None:
+    """Make `path` a link to `target`, in place of what is there."""
+    beside = partial(path)
+    beside.unlink(missing_ok=True)
+    beside.symlink_to(relative(target, path.parent))
+    move(beside, path)
+
+
+def remove(path: Path) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        path.unlink()
+        _sync(path.parent)
+
+
+def staging_folder(path: Path) -> Path | None:
+    """The folder of an unfinished retraining that `path` lies in."""
+    if STAGING not in str(path):
+        return None
+    return next((parent for parent in path.parents if parent.name.startswith(STAGING)), None)
+
+
+def inherit_permissions(old: Path, new: Path) -> None:
+    """Give `new` the mode and the group of `old`, as far as there is one and the file system allows."""
+    with contextlib.suppress(OSError):
+        shutil.copymode(old, new)
+        if os.name == "posix":
+            os.chown(new, -1, old.stat().st_gid)
+
+
+def _sync(folder: Path) -> None:
+    try:
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        # Windows and some network file systems cannot sync a folder.
+        if error.errno not in _NO_FOLDER_SYNC:
+            raise
