@@ -1,8 +1,13 @@
 """DataFrames and Hugging Face datasets."""
 
+import datetime
+import decimal
+import io
+
 import datasets
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 import torch
 from sklearn.datasets import load_wine
@@ -48,6 +53,92 @@ def test_categories_dates_and_missing_values_are_learned_from():
         table = pd.DataFrame({"column": column})
         predicted = CoreSetClassifier().fit(table, labels)(table).argmax(1).numpy()
         assert (predicted == labels)[column.notna() | (column is towns)].mean() > 0.95
+
+
+def as_csv(table, **options):
+    return pd.read_csv(io.StringIO(table.to_csv(index=False)), **options)
+
+
+DAYS = [datetime.date(2024, 1, 1) + datetime.timedelta(number) for number in range(200)]
+AMOUNTS = [decimal.Decimal(number + 1000) / 100 for number in range(200)]
+SPANS = [datetime.timedelta(hours=number) for number in range(200)]
+
+
+@pytest.mark.parametrize(
+    ("values", "arrow_type", "plain"),
+    [
+        (DAYS, pa.date32(), pd.to_datetime(DAYS)),
+        (AMOUNTS, pa.decimal128(6, 2), np.array(AMOUNTS, float)),
+        (SPANS, pa.duration("s"), pd.to_timedelta(SPANS)),
+    ],
+)
+def test_objects_and_arrow_types_are_read_as_their_plain_kin(values, arrow_type, plain):
+    values, labels = [None, *values[1:]], np.arange(200) // 100
+    plain = pd.DataFrame({"column": pd.Series(plain).mask(np.arange(200) == 0)})
+    wanted = CoreSetClassifier().fit(plain, labels)(plain)
+    for dtype in (object, pd.ArrowDtype(arrow_type)):
+        table = pd.DataFrame({"column": pd.Series(values, dtype=dtype)})
+        fitted = CoreSetClassifier().fit(table, labels)
+        assert torch.equal(fitted(table), wanted) and torch.equal(fitted(as_csv(table)), wanted)
+
+
+def shops(size=200):
+    number = np.arange(size)
+    columns = {"age": number % 50, "town": np.array(["Ely", "Rye"])[number % 2], "shop": pd.Categorical(number % 6)}
+    return pd.DataFrame(columns | {"seen": pd.to_datetime(DAYS[:size]), "label": number % 3})
+
+
+@pytest.mark.parametrize("column", ["age", "town", "shop", "seen"])
+@pytest.mark.parametrize("blank", [None, " "])
+def test_a_blank_changes_no_other_row_and_is_read_alike_alone(column, blank):
+    h.saved(dataset=(table := shops()))
+    model, odd = LinearProbe.load_from_checkpoint("run/model.ckpt"), table.astype({column: object})
+    odd.loc[0, column] = None if column == "town" else blank
+    scores = model(as_csv(odd))
+    assert torch.equal(scores[1:], model(table)[1:]) and not torch.equal(scores[0], model(table)[0])
+    assert torch.allclose(model(as_csv(odd[:1]))[0], scores[0], atol=1e-5)
+
+
+@pytest.mark.parametrize(("column", "cell"), [("age", "41 years"), ("town", 7), ("shop", 2.5), ("seen", "01/02/2024")])
+def test_a_cell_that_does_not_fit_its_column_is_refused_by_name(column, cell):
+    _, model, _ = h.fit(dataset=(table := shops()))
+    odd = table[:1].assign(**{column: cell})
+    for use in (model, lambda other: UnlearningDataModule(table, other)):
+        with pytest.raises(UnlearningError, match=f"column '{column}' must hold"):
+            use(odd)
+
+
+def test_numbers_that_were_read_as_texts_must_be_declared():
+    table = as_csv(shops().astype({"age": object}).replace({"age": {7: " "}}))
+    for fit in (UnlearningDataModule, lambda table: CoreSetClassifier().fit(table, table["label"])):
+        with pytest.raises(UnlearningError, match="column 'age' holds texts"):
+            fit(table)
+        fit(table.astype({"age": "category"}))
+        fit(table.assign(age=pd.to_numeric(table["age"], errors="coerce")))
+
+
+def test_an_extension_is_read_as_the_first_table_was():
+    new, states = shops(50).set_axis(range(200, 250)).assign(age=lambda table: table["age"] + 0.5), []
+    retyped = new.assign(town=np.nan, shop=new["shop"].astype(float), seen=new["seen"].astype(str))
+    for root, table in (("clean", new.assign(town=None)), ("retyped", retyped)):
+        _, model, data = h.fit(dataset=shops(), root=root, budget=0.5)
+        data.extend(table)
+        states.append(model.state_dict())
+    assert h.same(*states) and max(data.queried_ids) >= 200
+
+
+@pytest.mark.parametrize(("first", "second"), [(int, str), (str, int)])
+def test_an_extension_cannot_change_between_numbers_and_names(first, second):
+    def week(seed, kind):
+        return [(row, kind(int(label))) for row, label in h.vectors(seed=seed)]
+
+    _, model, data = h.fit(dataset=week(0, first), budget=0.5)
+    with pytest.raises(UnlearningError, match="not known which class"):
+        data.extend(week(1, second))
+    data.classes = ["0", "1", "2"]
+    data.extend(week(1, second))
+    inputs, labels = h.vectors().tensors
+    assert (model(inputs).argmax(1) == labels).float().mean() > 0.6
 
 
 def test_a_probe_on_a_table_forgets_from_its_checkpoint():

@@ -98,7 +98,7 @@ class CoreSetClassifier(nn.Module):
         device = features.device if isinstance(features, Tensor) and not features.is_cpu else self.device
         device = fixed.exact_device(device)
         with fixed.full_precision(device):
-            features = Columns(features) if is_frame(features) else features
+            features = Columns.first(features) if is_frame(features) else features
             pool, classes = make_pool(features, labels, ids, self.num_classes, device, subjects, self.task)
             sampler = resolve(self.sampler, len(pool), pool.subjects)
             self.active_head.check_size(min(getattr(sampler, "budget", None) or 0, len(pool)))
@@ -135,7 +135,7 @@ class CoreSetClassifier(nn.Module):
             )
         with fixed.full_precision(self.device):
             stored = pool_of(core)
-            features = Columns(features, self.settings.get("columns")) if is_frame(features) else features
+            features = Columns.later(features, self.settings) if is_frame(features) else features
             new, classes = make_pool(features, labels, ids, self.num_classes, self.device, subjects, self.task)
             pool, places = join(stored, without_stored(stored, new))
             choice = extend_core(self.sampler, pool, places[: len(stored)], self.settings, self.active_head)
@@ -145,7 +145,7 @@ class CoreSetClassifier(nn.Module):
         choice.report(pool, log)
         chosen, settings = choice.positions, describe(choice.sampler)
         if isinstance(features, Columns):
-            settings["columns"] = features.names
+            settings |= {"columns": features.names, "kinds": features.kinds}
         ids = [pool.ids[position] for position in chosen.tolist()]
         subjects = pool.subjects and [pool.subjects[position] for position in chosen.tolist()]
         return self.fit_core(pool.take(chosen), pool.labels[chosen], ids, settings, classes, subjects)
@@ -235,7 +235,7 @@ class CoreSetClassifier(nn.Module):
     def forward(self, features: Any) -> Tensor:
         """(n, classes) scores. A class with no example in the core scores −10,000."""
         if is_frame(features):
-            features = Columns(features, self.settings.get("columns"))[:]
+            features = Columns.later(features, self.settings)[:]
         return self.fitted_head.scores(features)
 
     def predict_proba(self, features: Any) -> Tensor:
@@ -253,7 +253,7 @@ class CoreSetClassifier(nn.Module):
         """
         with fixed.full_precision(self.device):
             state = self.fitted_head.serving_state()
-        own = {name: self.settings[name] for name in ("columns", "task") if name in self.settings}
+        own = {name: self.settings[name] for name in ("columns", "kinds", "task") if name in self.settings}
         return (
             state | {"settings": pack((unpack(state["settings"]) if "settings" in state else {}) | own)}
             if own

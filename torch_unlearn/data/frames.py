@@ -20,9 +20,12 @@ class Frame(Dataset[tuple[Any, Any]]):
             left. One column of texts or arrays is passed on as it is, and other columns as one float vector.
         label_key: The target's column, or a list of columns that make a float vector.
         reserved: The columns that hold ids and subjects.
+        kinds: Those of the input's columns, if an earlier table has fixed them.
     """
 
-    def __init__(self, frame: Any, input_key: Any, label_key: Any, reserved: Sequence[str]) -> None:
+    def __init__(
+        self, frame: Any, input_key: Any, label_key: Any, reserved: Sequence[str], kinds: Sequence[str] | None = None
+    ) -> None:
         self.frame, self.column_names = frame, frame.columns.tolist()
         if label_key is None:
             label_key = next((name for name in LABEL_KEYS if name in frame.columns), None)
@@ -39,15 +42,26 @@ class Frame(Dataset[tuple[Any, Any]]):
         if not isinstance(input_key, list) and is_numeric(frame[input_key]):
             input_key = [input_key]
         self.keys = input_key, label_key
-        self._inputs, self._targets = (
-            Columns(frame, key) if isinstance(key, list) else frame[key].array for key in self.keys
-        )
+        self._targets = Columns.first(frame, label_key) if isinstance(label_key, list) else frame[label_key].array
+        if not isinstance(input_key, list):
+            self._inputs = frame[input_key].array
+        else:
+            self._inputs = Columns(frame, input_key, kinds) if kinds else Columns.first(frame, input_key)
         self._length = len(frame)
 
     @property
     def columns(self) -> list[Any] | None:
         """The names of the columns that make the input, if that is a vector of them."""
         return self._inputs.names if isinstance(self._inputs, Columns) else None
+
+    @property
+    def kinds(self) -> list[str] | None:
+        """The kinds of those columns."""
+        return self._inputs.kinds if isinstance(self._inputs, Columns) else None
+
+    def convert(self, kinds: Sequence[str]) -> None:
+        """Read the columns as an earlier table's from now on."""
+        self._inputs = Columns(self.frame, self.columns, kinds)
 
     def ids(self) -> list[Any] | None:
         """The DataFrame's index, where it names each row and is more than their positions."""

@@ -68,8 +68,10 @@ def _as_dataset(dataset: Any, row_keys: tuple[Key, Key], names: tuple[Any, Any],
     """A dataset whose rows are tuples or dicts. A held-out table is read by the training table's columns."""
     if not is_frame(dataset):
         return with_dict_rows(dataset)
-    row_keys = row_keys if train is None or train.rows.frame is None else train.rows.frame.keys
-    return Frame(dataset, *row_keys, [name for name in names if isinstance(name, str)])
+    reserved = [name for name in names if isinstance(name, str)]
+    if train is None or train.rows.frame is None:
+        return Frame(dataset, *row_keys, reserved)
+    return Frame(dataset, *train.rows.frame.keys, reserved, train.rows.frame.kinds)
 
 
 def _by_subject(subjects: list[Id]) -> list[Id]:

@@ -73,6 +73,7 @@ class Manifest(Examples):
         sampler: The sampler's frozen settings.
         numbered: Whether the dataset's labels are numbers, although the classes have names.
         columns: For a table, the names of the columns that make an input.
+        kinds: The kinds of those columns, which formats 1 and 2 lack.
     """
 
     labels: NDArray[Any]
@@ -81,6 +82,7 @@ class Manifest(Examples):
     sampler: dict[str, Any]
     numbered: bool = False
     columns: list[Any] | None = None
+    kinds: list[str] | None = None
 
     def __post_init__(self) -> None:
         if self.classes is not None:
@@ -90,7 +92,7 @@ class Manifest(Examples):
             object.__setattr__(self, "classes", names)
 
     def state(self) -> Arrays:
-        optional = {"numbered": self.numbered, "columns": self.columns}
+        optional = {"numbered": self.numbered, "columns": self.columns, "kinds": self.kinds}
         return super().state() | {
             "labels": self.labels.copy(),
             "fingerprints": self.fingerprints.copy(),
@@ -110,7 +112,7 @@ class Manifest(Examples):
             fingerprints=state["fingerprints"],
             classes=_unpack(state["classes"]),
             sampler=_unpack(state["sampler"]),
-            **{name: _unpack(state[name]) for name in ("numbered", "columns") if name in state},
+            **{name: _unpack(state[name]) for name in ("numbered", "columns", "kinds") if name in state},
         )
 
 

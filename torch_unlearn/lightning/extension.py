@@ -12,11 +12,12 @@ from torch.utils.data import ConcatDataset, Subset
 from torch_unlearn.core import joining
 from torch_unlearn.core.group import Group
 from torch_unlearn.core.ids import key, keys
-from torch_unlearn.core.labels import UNLABELLED, count_classes
+from torch_unlearn.core.labels import UNLABELLED, UNLABELLED_MARKS, count_classes
 from torch_unlearn.core.pool import Pool
 from torch_unlearn.core.samplers import describe, extend_core
 from torch_unlearn.data.seeding import isolated
 from torch_unlearn.data.source import Source
+from torch_unlearn.data.targets import entries_of, names_in
 from torch_unlearn.errors import UnlearningError, some
 from torch_unlearn.files import tracking
 from torch_unlearn.files.record import Manifest, RunRecord
@@ -109,6 +110,13 @@ class Extender(Selector):
 
     def _numbered_as(self, seen: Identities) -> RunRecord:
         """New data need not have every class, so one that it lacks has not been renamed."""
+        core, labels = self.core, seen.labels.tolist()
+        has_names = bool(names_in(labels))
+        has_numbers = not has_names and any(entries_of(label) for label in set(labels) - {*UNLABELLED_MARKS})
+        if has_names and core.classes is None and (core.labels != UNLABELLED).any() and not self.data.classes:
+            raise _other_labels("names", "numbers")
+        if has_numbers and core.classes and not (core.numbered or self.data.classes or self.source.rows.class_names):
+            raise _other_labels("numbers", "names")
         return self.before
 
     def _new_examples(self) -> list[int]:
@@ -154,6 +162,13 @@ class Extender(Selector):
             self.group.on_rank_zero(lambda: self.whole.check_core(manifest))
 
 
+def _other_labels(new: str, old: str) -> UnlearningError:
+    return UnlearningError(
+        f"The new labels are {new} and the core's are {old}, so it is not known which class each means. Nothing was "
+        f"changed: give {old}, or list the names in the order of the model's classes as the DataModule's `classes`."
+    )
+
+
 def _source_of(data: Datasets, new: TrainingSet, record: RunRecord, first_free: int | None) -> Source:
     """The new data. Without ids of its own, it is numbered from `first_free` or, with None, from 0."""
     dataset, _, subjects = new
@@ -168,6 +183,8 @@ def _source_of(data: Datasets, new: TrainingSet, record: RunRecord, first_free: 
             f"The new inputs have the columns {columns}, and the core's {record.manifest.columns}. Nothing was "
             "changed: pass a table with the same columns, in the same order."
         )
+    if source.rows.frame is not None and record.manifest.kinds:
+        source.rows.frame.convert(record.manifest.kinds)
     for name, held_out in data.held_out.items():
         if shared := [k for k in source.dataset_ids.indices if k in held_out.dataset_ids.indices]:
             raise UnlearningError(

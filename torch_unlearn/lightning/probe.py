@@ -109,7 +109,7 @@ class LinearProbe(CheckedModule):
 
     def _features(self, inputs: Any) -> Tensor:
         if is_frame(inputs):
-            inputs = torch.from_numpy(Columns(inputs, self.head.settings.get("columns"))[:])
+            inputs = torch.from_numpy(Columns.later(inputs, self.head.settings)[:])
         rows = [inputs] if isinstance(inputs, Image | str) else inputs
         if isinstance(rows, list | tuple) and rows and isinstance(rows[0], Image | str):
             inputs = stack([self.preparation(row) for row in rows], range(len(rows)), "Pass inputs of one shape.")

@@ -102,10 +102,10 @@ class Selector:
             pool = Pool(ids, labels.to(self.exact), shard.rows, self.exact, group, subjects)
             chosen, settings = self._choose(sampler, pool)
 
-            columns = None if (frame := self.source.rows.frame) is None else frame.columns
+            schema = () if (frame := self.source.rows.frame) is None else (frame.columns, frame.kinds)
             numbered = classes is not None and not names_in(seen.labels)
             everyone = Manifest(
-                ids, subjects, seen.contents, labels.numpy(), seen.fingerprints, classes, settings, numbered, columns
+                ids, subjects, seen.contents, labels.numpy(), seen.fingerprints, classes, settings, numbered, *schema
             )
             manifest = everyone.keeping(np.isin(np.arange(len(ids)), chosen.cpu().numpy()))
             num_classes = len(count_classes(labels.numpy(), len(classes or ())))

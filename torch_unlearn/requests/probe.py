@@ -54,7 +54,8 @@ class ProbeLearner:
         head, home, manifest = self.head, self.head.device, record.manifest
         if rows is not None:
             labels = torch.tensor(manifest.labels, device=home)
-            settings = manifest.sampler | ({"columns": manifest.columns} if manifest.columns else {})
+            schema = {"columns": manifest.columns, "kinds": manifest.kinds}
+            settings = manifest.sampler | {name: value for name, value in schema.items() if value}
             head.fit_core(rows.rows.to(home), labels, manifest.ids, settings, rows.num_classes)
         elif erased := head.core.slots.keys() - keys(manifest.ids):
             head.remove(list(erased))

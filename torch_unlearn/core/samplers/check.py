@@ -40,7 +40,7 @@ def check_sampler(
         >>> check_sampler(GeneralBBQ(subjects=0.2), features, labels, subjects=owners)
     """
     task = MULTILABEL if np.ndim(labels) == 2 else MULTICLASS
-    features = Columns(features) if is_frame(features) else features
+    features = Columns.first(features) if is_frame(features) else features
     pool, _ = make_pool(features, labels, None, None, torch.device("cpu"), subjects, task)
     frozen = choose_core(resolve(sampler, len(pool), pool.subjects), pool, Ridge()).sampler
 
