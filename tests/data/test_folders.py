@@ -1,6 +1,7 @@
 """Image formats, and folders that are joined, renumbered or hold other things."""
 
 import dataclasses
+import subprocess
 import sys
 import zipfile
 from pathlib import Path
@@ -52,6 +53,14 @@ def test_every_format_is_read(name):
     Path("photos/a").mkdir(parents=True)
     GREY.convert("RGB").save(f"photos/a/{name}", None if "." in name else "PNG", quality=95)
     assert error_of_only_photo() < 6
+
+
+def test_a_heic_photo_is_read_under_another_suffix_by_a_new_process():
+    enable_heif()
+    Path("photos/a").mkdir(parents=True)
+    GREY.convert("RGB").save("photos/a/phone.jpg", "HEIF")
+    code = "from torch_unlearn.data.pixels import PhotoLoader; print(PhotoLoader()('photos/a/phone.jpg').size)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == str(GREY.size)
 
 
 def test_a_grey_photo_is_turned_too():

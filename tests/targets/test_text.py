@@ -7,7 +7,14 @@ from sentence_transformers import SentenceTransformer
 from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoModel, AutoModelForSequenceClassification, AutoTokenizer, DataCollatorWithPadding
+from transformers import (
+    AutoModel,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+    DataCollatorWithPadding,
+    RobertaConfig,
+    RobertaModel,
+)
 
 from tests import helpers as h
 from tests.targets import kit
@@ -37,6 +44,30 @@ def test_features_are_the_model_s_own_in_any_company(load, tiny_bert):
     assert torch.equal(torch.cat([encoder(text) for text in texts[::4]]), features[::4])
     assert torch.equal(encoder(texts[::-1]), features.flip(0))
     assert torch.allclose(encoder(encoder.tokenizer(TEXTS, padding=True)), features[:-2], atol=1e-5)
+
+
+def test_a_model_that_was_saved_without_its_tokenizer_is_refused(tiny_bert):
+    AutoModel.from_pretrained(tiny_bert).save_pretrained("bare")
+    with pytest.raises(UnlearningError, match="tokenizer"):
+        TextEncoder(AutoModel.from_pretrained("bare"))
+
+
+@torch.no_grad()
+def test_an_end_token_that_also_pads_is_kept(tiny_bert):
+    tokenizer = AutoTokenizer.from_pretrained(tiny_bert, pad_token="[SEP]")
+    encoder, texts = TextEncoder(AutoModel.from_pretrained(tiny_bert), tokenizer).eval(), ["card", *TEXTS[:3]]
+    padded = tokenizer(texts, padding=True)
+    for given in (padded, padded["input_ids"]):
+        assert torch.allclose(encoder(given), encoder(texts), atol=1e-5)
+
+
+@torch.no_grad()
+def test_a_long_text_is_cut_to_what_roberta_can_read(tiny_bert):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model = RobertaModel(RobertaConfig(vocab_size=17, max_position_embeddings=34, **sizes)).eval()
+    encoder = TextEncoder(model, AutoTokenizer.from_pretrained(tiny_bert))
+    assert torch.equal(encoder("card " * 200), encoder("card " * 30))
+    assert not torch.equal(encoder("card " * 200), encoder("card " * 29))
 
 
 def test_what_a_text_encoder_cannot_take_is_refused(tiny_bert):

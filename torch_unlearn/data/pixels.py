@@ -13,6 +13,7 @@ from torch import Tensor
 from torch_unlearn.errors import UnlearningError, require
 
 HEIF_SUFFIXES = (".heic", ".heif", ".hif")
+_HEIF_BRANDS = (b"ftyphei", b"ftyphev", b"ftypmif1", b"ftypmsf1")
 _DEPTHS = (8, 12, 16)
 
 
@@ -77,7 +78,7 @@ class PhotoLoader:
 
     def decode(self, content: bytes, path: str, side: int | None = None) -> Image.Image:
         """The photo in a file's bytes. A JPEG is decoded at down to an eighth of its size, if that leaves `side`."""
-        if str(path).lower().endswith(HEIF_SUFFIXES):
+        if content.startswith(_HEIF_BRANDS, 4):
             enable_heif()
         try:
             with Image.open(io.BytesIO(content)) as file:

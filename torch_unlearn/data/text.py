@@ -3,6 +3,7 @@
 import sys
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -49,6 +50,12 @@ class TextEncoder(nn.Module):
             )
         self.has_pooling = _is_a(self.model, "sentence_transformers", "SentenceTransformer")
         self.tokenizer: Any = self.model.tokenizer if self.has_pooling else tokenizer or _load_tokenizer(self.model)
+        # transformers makes one up for a model that was saved without it.
+        if (special := set(getattr(self.tokenizer, "all_special_ids", ()))) and len(self.tokenizer) <= len(special):
+            raise UnlearningError(
+                "The tokenizer knows no word, so texts could not be told apart. Save the model's own beside it, or "
+                "pass that, as TextEncoder(model, tokenizer)."
+            )
 
     @staticmethod
     def prepare(inputs: Any) -> Alone:
@@ -65,7 +72,11 @@ class TextEncoder(nn.Module):
     def forward(self, inputs: str | Sequence[Any] | Tensor | Mapping[str, Any]) -> Tensor:
         """(n, d) features of strings, of sequences of token numbers, or of a tokenizer's output."""
         rows = [inputs] if isinstance(inputs, str) else inputs["input_ids"] if isinstance(inputs, Mapping) else inputs
-        texts = [self._text(row.values if isinstance(row, Alone) else row) for row in rows]
+        if isinstance(inputs, Mapping) and "attention_mask" in inputs:
+            pairs = zip(rows, inputs["attention_mask"], strict=True)
+            texts = [self._text(torch.as_tensor(row)[torch.as_tensor(mask).bool()], False) for row, mask in pairs]
+        else:
+            texts = [self._text(row.values if isinstance(row, Alone) else row, True) for row in rows]
         if not texts:
             raise UnlearningError("The encoder was given no text. Pass at least one.")
         device = next(self.model.parameters()).device
@@ -78,11 +89,18 @@ class TextEncoder(nn.Module):
                 features |= {group[place]: row for place, row in zip(places, block, strict=True) if place >= 0}
         return torch.stack([features[text] for text in texts])
 
-    def _text(self, row: Any) -> Text:
+    @cached_property
+    def _ends_with_padding(self) -> bool:
+        """Whether the tokenizer closes each text with the very token that it pads with."""
+        return bool(self.tokenizer("")["input_ids"][-1:] == [self.tokenizer.pad_token_id])
+
+    def _text(self, row: Any, may_be_padded: bool) -> Text:
         if isinstance(row, str):
             return row
-        padding = self.tokenizer.pad_token_id
-        tokens = tuple(token for token in torch.as_tensor(row).tolist() if token != padding) or (padding or 0,)
+        padding, tokens = self.tokenizer.pad_token_id, tuple(torch.as_tensor(row).tolist())
+        if may_be_padded and padding in tokens:
+            tokens = tuple(token for token in tokens if token != padding) + (padding,) * self._ends_with_padding
+        tokens = tokens or (padding or 0,)
         if not 0 <= min(tokens) <= max(tokens) < len(self.tokenizer):
             raise UnlearningError(
                 f"The token numbers run from {min(tokens)} to {max(tokens)}, and the encoder knows "
@@ -94,7 +112,12 @@ class TextEncoder(nn.Module):
     def _longest(self) -> int:
         if self.has_pooling:
             return int(self.model.max_seq_length)
-        return int(min(self.tokenizer.model_max_length, getattr(self.model.config, "max_position_embeddings", 512)))
+        positions = getattr(self.model.config, "max_position_embeddings", 512)
+        table = getattr(getattr(self.model.base_model, "embeddings", None), "position_embeddings", None)
+        if (padding := getattr(table, "padding_idx", None)) is not None:
+            # RoBERTa and its kin number the positions from after that of the padding.
+            positions -= padding + 1
+        return int(min(self.tokenizer.model_max_length, positions))
 
     def _by_length(self, texts: list[Text]) -> dict[int, list[Text]]:
         if len({isinstance(text, str) for text in texts}) > 1:
