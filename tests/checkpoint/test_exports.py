@@ -1,3 +1,4 @@
+import itertools
 import json
 import shutil
 import zipfile
@@ -184,7 +185,7 @@ def test_a_model_that_cannot_be_exported_changes_nothing():
     before = h.contents("run")
     for name, make_model, why in (
         ("run/a.pt2", Branching, "cannot be exported"),
-        ("run/a.pt2", lambda: ImageClassifier(3), "does not match"),
+        ("run/a.pt2", lambda: ImageClassifier(3), "differs from the one that the run started with"),
         ("theirs.pt2", h.Net, "not written by"),
         ("theirs.onnx", h.Net, "not written by"),
     ):
@@ -249,3 +250,78 @@ def test_a_request_is_recorded_when_core_examples_are_gone(capsys):
     assert main(["core", CKPT]) == 0 and capsys.readouterr().out.split() == [gone, *rest]
     assert main(["core", CKPT, "--lost", *run]) == 0 and capsys.readouterr().out.split() == [gone]
     assert main(["forget", CKPT, "--ids", gone, *run]) == main(["status", "run"]) == 0
+
+
+class Standardising(h.Net):
+    mean = 0.0
+
+    def setup(self, stage):
+        data = self.trainer.datamodule
+        self.mean = torch.stack([row[0] for row in data.train_dataset]).mean(0)
+        self.loss = nn.CrossEntropyLoss(weight=1 / data.class_counts.clamp_min(1))
+
+    def forward(self, inputs):
+        return super().forward(inputs - self.mean)
+
+
+class Adapted(h.Net):
+    """Its checkpoints leave out a frozen base, which each `build` draws anew."""
+
+    draws = itertools.count()
+
+    def __init__(self):
+        super().__init__()
+        self.base = nn.Linear(8, 8).requires_grad_(False)
+        self.base.weight += next(self.draws) / 10
+        self.strict_loading = False
+
+    def forward(self, inputs):
+        return super().forward(self.base(inputs))
+
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["state_dict"] = {k: v for k, v in checkpoint["state_dict"].items() if not k.startswith("base.")}
+
+
+@pytest.mark.parametrize("kind", [Standardising, Adapted])
+def test_an_export_has_what_no_checkpoint_holds(kind):
+    model, data = fitted(build := builder(kind))
+    assert agrees(export_checkpoint(CKPT, "run/model.pt2", build), model.eval())
+    assert data.unlearn(data.queried_indices[:3]).done and agrees("run/model.pt2", model.eval())
+    assert agrees(export_checkpoint(CKPT, "run/again.pt2", build), model)
+
+
+def test_a_build_with_several_ranks_exports_in_one_process():
+    model, _ = fitted(build := builder(Standardising))
+    export_checkpoint(CKPT, "run/model.pt2", lambda: (h.trainer(devices=2, strategy="ddp"), *build()[1:]))
+    assert agrees("run/model.pt2", model.eval())
+
+
+def test_the_export_of_a_compiled_model_has_the_trained_weights():
+    model, _ = fitted(builder(h.Net))
+    export_checkpoint(CKPT, "run/model.pt2", builder(lambda: torch.compile(h.Net(), backend="eager")))
+    assert agrees("run/model.pt2", model.eval())
+
+
+def test_an_export_holds_no_buffer_that_the_model_neither_saves_nor_reads():
+    class Remembering(h.Net):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("shown", torch.zeros(8), persistent=False)
+
+        def training_step(self, batch, batch_idx):
+            self.shown.copy_(batch[0][0])
+            return super().training_step(batch, batch_idx)
+
+    model, data = fitted(build := builder(Remembering))
+    path = export_checkpoint(CKPT, "run/model.pt2", build)
+    assert data.unlearn(data.queried_indices[0]).done and agrees(path, model.eval())
+    assert model.shown.any() and model.shown.numpy().tobytes() not in path.read_bytes()
+
+
+def test_the_export_of_a_run_in_half_precision_is_written_again():
+    def build():
+        return h.trainer(budget=12, precision="bf16-true"), *builder(h.Net)()[1:]
+
+    model, data = fitted(build)
+    path = export_checkpoint(CKPT, "run/model.pt2", build)
+    assert data.unlearn(data.queried_indices[0]).done and agrees(path, model.float().eval())

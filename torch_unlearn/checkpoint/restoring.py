@@ -1,8 +1,10 @@
 """Bringing a checkpoint's run back with the objects that the user's `build` gives."""
 
 import contextlib
+import copy
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
 from lightning.pytorch import LightningModule, Trainer
 
@@ -11,12 +13,13 @@ from torch_unlearn.core.group import Group
 from torch_unlearn.data.seeding import isolated
 from torch_unlearn.errors import PendingError, UnlearningError
 from torch_unlearn.files.checkpoints import Model, load, open_checkpoint
+from torch_unlearn.files.record import RunRecord
 from torch_unlearn.lightning import _compat, preflight, repeatable
 from torch_unlearn.lightning.checkpoint_io import GuardedIO
 from torch_unlearn.lightning.datamodule import UnlearningDataModule
 from torch_unlearn.lightning.imports import refuse_other_lightning
 from torch_unlearn.lightning.probe import LinearProbe
-from torch_unlearn.lightning.run import Run
+from torch_unlearn.lightning.run import Run, State
 from torch_unlearn.lightning.saving import silence
 from torch_unlearn.lightning.serving import restore_copy
 
@@ -26,9 +29,27 @@ class Built(NamedTuple):
     model: LightningModule
     data: UnlearningDataModule
 
-    def restore(self, checkpoint: dict[str, Any]) -> LightningModule:
+    def restore(self, saved: Model) -> LightningModule:
         """A copy of the model with a checkpoint's weights, to be exported."""
-        return restore_copy(self.model, self.data, checkpoint)
+        is_new = self.trainer.state.fn is None and not saved.record.probe
+        return restore_copy(self.model, self.data, saved, partial(self._set_up, saved.record) if is_new else None)
+
+    def _set_up(self, record: RunRecord, model: LightningModule) -> None:
+        """Take a network to its run's starting point, as a retraining does. What `setup` reads is the core."""
+        data, trainer = copy.copy(self.data), self.trainer
+        if trainer.world_size > 1:
+            # One process writes an export, and no other would answer it.
+            trainer = Trainer(accelerator="cpu", devices=1, logger=False, max_epochs=trainer.max_epochs)
+        data.adopt(trainer, model, record).state = State.RETRAINING
+        _compat.attach_data(trainer, model, data)
+        repeatable.check_fits(repeatable.shapes_of(model), record, whole=False)
+        repeatable.rewind(model, record)
+        data.setup("fit")
+        model.setup("fit")
+        model.configure_model()
+        if not record.reads_core:
+            repeatable.check_fits(repeatable.shapes_of(model), record, whole=True)
+            repeatable.rewind(model, record)
 
 
 def call_build(build: Build) -> Built:

@@ -50,8 +50,7 @@ class TextEncoder(nn.Module):
             )
         self.has_pooling = _is_a(self.model, "sentence_transformers", "SentenceTransformer")
         self.tokenizer: Any = self.model.tokenizer if self.has_pooling else tokenizer or _load_tokenizer(self.model)
-        # transformers makes one up for a model that was saved without it.
-        if (special := set(getattr(self.tokenizer, "all_special_ids", ()))) and len(self.tokenizer) <= len(special):
+        if _knows_no_word(self.tokenizer):
             raise UnlearningError(
                 "The tokenizer knows no word, so texts could not be told apart. Save the model's own beside it, or "
                 "pass that, as TextEncoder(model, tokenizer)."
@@ -181,6 +180,12 @@ def _load(name: str) -> nn.Module:
     except (OSError, ValueError) as error:
         raise UnlearningError(f"Cannot load the encoder {name!r}: {error}") from error
     return model
+
+
+def _knows_no_word(tokenizer: Any) -> bool:
+    """Whether a tokenizer is the one that transformers makes up for a model that was saved without its own."""
+    special = set(getattr(tokenizer, "all_special_ids", ()))
+    return bool(special) and len(tokenizer) <= len(special)
 
 
 def _load_tokenizer(model: Any) -> Any:

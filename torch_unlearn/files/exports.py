@@ -20,6 +20,9 @@ from torch_unlearn.files.record import FORMAT, KEY
 from torch_unlearn.ledger.index import EXPORT
 from torch_unlearn.ledger.ledger import Ledger
 
+# A Trainer with one of these precisions casts the model and each batch. A server gives the dataset's type.
+_CASTING = ("16-true", "bf16-true", "64-true")
+
 
 class Graph(NamedTuple):
     """What it takes to write an export that holds the computation too.
@@ -30,7 +33,7 @@ class Graph(NamedTuple):
 
     suffix: str
     inputs: Inputs
-    restore: Callable[[dict[str, Any]], nn.Module]
+    restore: Callable[[Model], nn.Module]
 
 
 def write_export(ledger: Ledger, path: Path, model: Model, graph: Graph | None = None, **flags: bool) -> None:
@@ -53,7 +56,9 @@ def write_export(ledger: Ledger, path: Path, model: Model, graph: Graph | None =
         content = _as_safetensors(state, json.dumps(said))
     else:
         said["inputs"] = dataclasses.asdict(graph.inputs)
-        module = graph.restore(model.checkpoint | {"state_dict": state})
+        module = graph.restore(Model(model.checkpoint | {"state_dict": state}, model.record))
+        if record.conditions.get("precision") in _CASTING:
+            module.to(graph.inputs.float_type)
         content = serialize_graph(module, graph.suffix, graph.inputs, json.dumps(said))
     private = bool(record.manifest.classes)
     tracking.write(ledger, path, io.BytesIO(content), record, EXPORT, private, weights_only=True, **flags)

@@ -46,6 +46,11 @@ class Inputs:
 
         return cls(describe(args), describe(kwargs))
 
+    @property
+    def float_type(self) -> torch.dtype:
+        """The type of the first argument that has fractions, or else float32."""
+        return next((part.dtype for part in _tensors(self.make(1)) if part.is_floating_point()), torch.float32)
+
     def make(self, size: int) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Arguments of noise. The file keeps those that it was traced with, so they must not be real."""
         random = torch.Generator().manual_seed(size)
@@ -96,6 +101,10 @@ def _trace(module: nn.Module, inputs: Inputs) -> torch.export.ExportedProgram:
     for graph in (part.graph for part in program.graph_module.modules() if isinstance(part, torch.fx.GraphModule)):
         for node in graph.nodes:
             node.meta.pop("stack_trace", None)
+    # The file would keep a buffer that no checkpoint has and `forward` never reads, such as a batch for logging.
+    for node, spec in zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True):
+        if not node.users and isinstance(unused := program.constants.get(spec.target or ""), Tensor):
+            program.constants[spec.target or ""] = torch.zeros_like(unused)
     return program
 
 

@@ -114,6 +114,14 @@ def without_compile_wrapper(model: Any) -> Any:
     return from_compiled(model) if isinstance(getattr(model, "_orig_mod", None), LightningModule) else model
 
 
+def drop_compiled_steps(model: LightningModule) -> None:
+    """Give a copy of a compiled model its own methods back. The compiled ones still call the original."""
+    if _get(model, "_compiler_ctx") is not None:
+        for name in ("forward", "training_step", "validation_step", "test_step", "predict_step"):
+            vars(model).pop(name, None)
+        _set(model, "_compiler_ctx", None)
+
+
 def before_transfer(model: LightningModule, batch: Any) -> Any:
     """A batch after the model's or the DataModule's `on_before_batch_transfer`."""
     return _get(model, "_on_before_batch_transfer")(batch)

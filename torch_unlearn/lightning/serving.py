@@ -1,6 +1,7 @@
 """A run's model as a module to export, and the inputs that it takes."""
 
 import copy
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,8 +14,10 @@ from torch_unlearn.data.keys import input_of
 from torch_unlearn.data.preparation import ImageEncoder
 from torch_unlearn.data.seeding import isolated
 from torch_unlearn.errors import UnlearningError
+from torch_unlearn.files.checkpoints import Model
 from torch_unlearn.files.graphs import Inputs
 from torch_unlearn.files.record import KEY, RunRecord
+from torch_unlearn.lightning import _compat
 from torch_unlearn.lightning.datasets import Datasets
 from torch_unlearn.lightning.probe import LinearProbe
 
@@ -28,20 +31,29 @@ class _CopyResults(TorchFunctionMode):
         return function(*args, **kwargs or {})
 
 
-def restore_copy(model: LightningModule, data: Datasets, checkpoint: dict[str, Any]) -> LightningModule:
-    """A copy of a model with a checkpoint's weights, in eval mode on the CPU. The model itself may be in use."""
+def restore_copy(
+    model: LightningModule, data: Datasets, saved: Model, set_up: Callable[[LightningModule], None] | None = None
+) -> LightningModule:
+    """A copy of a model with a checkpoint's weights, in eval mode on the CPU. The model itself may be in use.
+
+    Args:
+        set_up: For a network that no Trainer has run, what does the work of a fit before its first step.
+    """
+    checkpoint = saved.checkpoint
     with isolated(), torch.inference_mode(False):
         with _CopyResults():
             twin = copy.deepcopy(model, {id(part): part for part in (data, data.trainer)})
+        _compat.drop_compiled_steps(twin)
+        if set_up is not None:
+            set_up(twin)
         twin.configure_model()
         if KEY in checkpoint:
             twin.on_load_checkpoint(checkpoint)
         try:
-            twin.load_state_dict(checkpoint["state_dict"])
+            twin.load_state_dict(checkpoint["state_dict"], strict=twin.strict_loading)
         except RuntimeError as error:
             raise UnlearningError(
-                f"The model does not match the checkpoint: {error}\nHave `build` make the run's model, with its layers "
-                "made in __init__ or configure_model."
+                f"The model does not match the checkpoint: {error}\nHave `build` make the run's model."
             ) from error
         return twin.cpu().eval().requires_grad_(False)
 

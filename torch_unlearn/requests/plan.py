@@ -88,7 +88,7 @@ class Means:
     purge: bool = False
     is_dry: bool = False
     named: Path | None = None
-    restore: dict[str, Callable[[dict[str, Any]], Any]] = field(default_factory=dict)
+    restore: dict[str, Callable[[Any], Any]] = field(default_factory=dict)
     model: RunRecord | None = None
     until: int | None = None
     busy: Collection[str] = ()
