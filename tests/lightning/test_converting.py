@@ -91,6 +91,17 @@ def test_samplers_become_a_subset_a_shuffle_or_balance():
     assert convert(weighted).balance and not convert(weighted, balance=False).balance
 
 
+def test_the_order_of_subjects_for_a_shuffled_whole_is_known_or_asked():
+    order = list(range(120))[::-1]
+    sampled = convert(with_loader(DataLoader(ROWS, 4, sampler=td.SubsetRandomSampler(order))), subjects=OWNERS)
+    assert sampled.source.dataset_ids.subjects == OWNERS[::-1]
+    whole = td.TensorDataset(*h.blobs())
+    own, whole.owners = with_loader(DataLoader(td.Subset(whole, order), 4)), OWNERS
+    with pytest.raises(UnlearningError, match="not known which order `subjects` has"):
+        convert(own, subjects=OWNERS)
+    assert convert(own, subjects="owners").source.dataset_ids.subjects == OWNERS[::-1]
+
+
 @pytest.mark.parametrize("subjects", [OWNERS, "owners"])
 def test_subjects_of_the_whole_dataset_follow_a_split_that_is_always_the_same(subjects):
     torch.manual_seed(1)

@@ -1,6 +1,6 @@
 """Taking over a project's own DataModule: its datasets, the settings of its loaders, its hooks and its attributes."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
@@ -96,11 +96,12 @@ def arguments_for(own: LightningDataModule, ids: Any, subjects: Any, options: di
     if options.get("num_workers") == 0:
         arguments |= {"prefetch_factor": None, "persistent_workers": False, "multiprocessing_context": None}
     for what, values in (("ids", loaders.listed(ids)), ("subjects", loaders.listed(subjects))):
-        of_train = _values_for(train, values, train)
+        owner = _dataset_with(values, what, loader)
+        of_train = _values_for(train, values, owner)
         arguments[what] = values if of_train is None else of_train
         for split, held_out in given.items():
             datasets = [loaders.dataset_of(part) for part in loaders.loaders_in(held_out)]
-            each = [_values_for(dataset, values, train) for dataset in datasets]
+            each = [_values_for(dataset, values, owner) for dataset in datasets]
             arguments[f"{split}_{what}"] = loaders.arranged_like(held_out, each)
     return arguments | options
 
@@ -154,17 +155,30 @@ def _problems(own: LightningDataModule, given: dict[str, Any]) -> list[str]:
     return problems
 
 
-def _values_for(dataset: Any, values: Any, train: Any) -> Any:
-    """A dataset's part of the ids or subjects that were given for the whole project, or None if they do not say."""
+def _dataset_with(values: Any, what: str, loader: DataLoader[Any]) -> Any:
+    """The dataset under the training set, if a list of ids or subjects is in its order, not the training set's."""
+    base, indices = unwrap(train := loaders.dataset_of(loader))
+    if not isinstance(values, Sized) or isinstance(values, str | Mapping) or len(values) != len(base):
+        return None
+    if len(train) != len(base) or (train is not loader.dataset and loader.dataset is base):
+        return base
+    if list(indices) != list(range(len(base))):
+        raise UnlearningError(
+            f"The training set is a whole dataset in another order, so it is not known which order `{what}` has. Set "
+            f"the list as an attribute of the whole dataset, in its order, and pass that attribute's name as `{what}`."
+        )
+    return None
+
+
+def _values_for(dataset: Any, values: Any, owner: Any) -> Any:
+    """A dataset's part of the ids or subjects, by their name or as a list for `owner`. None if they do not say."""
     base, indices = unwrap(dataset)
     if isinstance(values, str):
         if values in getattr(base, "column_names", ()):
             return values
         whole = getattr(base, values, None)
     else:
-        # Values that number as many as the training set are taken to be in its order.
-        is_of_base = hasattr(values, "__len__") and not isinstance(values, Mapping) and len(values) != len(train)
-        whole = values if is_of_base and base is unwrap(train)[0] else None
+        whole = values if base is owner else None
     if whole is None or len(whole) != len(base):
         return None
     whole = whole.tolist() if isinstance(whole, Tensor | np.ndarray) else list(whole)
