@@ -1,6 +1,7 @@
 """Every private attribute that the library uses, against the installed Lightning and torch."""
 
 import ast
+import copy
 import inspect
 from datetime import timedelta
 
@@ -110,6 +111,15 @@ def test_attach_data_and_before_transfer():
     _compat.attach_data(trainer, model, data)
     assert trainer.lightning_module is model and model.trainer is data.trainer is trainer
     assert _compat.before_transfer(model, 21) == 42
+
+
+def test_drop_compiled_steps():
+    model = _compat.without_compile_wrapper(torch.compile(h.Net().eval(), backend="eager"))
+    twin, inputs = copy.deepcopy(model).requires_grad_(False), torch.ones(1, 8)
+    _compat.drop_compiled_steps(twin)
+    for parameter in twin.parameters():
+        parameter.zero_()
+    assert not twin(inputs).any() and model(inputs).any()
 
 
 def test_may_copy_checkpoints():
