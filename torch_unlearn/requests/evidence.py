@@ -4,8 +4,6 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from torch_unlearn.core.ids import Id
 from torch_unlearn.files import tracking
 from torch_unlearn.files.record import RunRecord
@@ -94,13 +92,14 @@ def _in_use(
 ) -> dict[int, list[File]]:
     """For each digest, the files whose core has it."""
     own = tracking.table_of(ledger, record) if record and kind == "id" else None
+    wanted = set(digests.tolist())
     by_core, holding = defaultdict(list), defaultdict[int, list[File]](list)
     for file in files:
         by_core[file.core].append(file)
     for core, alike in by_core.items():
         if (table := cores.of_core(ledger, core)) is None:
             continue
-        shared = np.intersect1d(table.rows[:, cores.ID if kind == "id" else cores.SUBJECT], digests).tolist()
+        shared = wanted.intersection(table.rows[:, cores.ID if kind == "id" else cores.SUBJECT].tolist())
         if shared and (own is None or compare(ledger, table.dataset.key, own) is Ids.SAME):
             for digest in shared:
                 holding[digest] += alike
