@@ -63,7 +63,7 @@ def apply_requests(project: PathLike = ".", *, ledger: PathLike | None = None, p
     for checkpoint in _latest_checkpoints(found).values():
         if is_behind(opened.ledger, checkpoint.run):
             attempt(_read, checkpoint)
-    found = search(opened.ledger, opened.path, is_dry=True)
+    found = search(opened.ledger, opened.path, found.walk, is_dry=True)
     steps = Planner(found, Means(until=means.until)).plan().steps
     latest = _latest_checkpoints(found, {step.file for step in steps if step.is_stale})
     for run in dict.fromkeys(step.file.run for step in steps if step.needs_code and step.file.run in latest):

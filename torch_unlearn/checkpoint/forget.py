@@ -125,12 +125,16 @@ def send(opened: Opened, names: Names, build: Build | None, means: Means) -> Rec
             restoring.check_retraining(opened, built)
             return stack.enter_context(restoring.restore_run(opened, built)).own_learner
 
-        driver = Driver(
-            opened.found and ledger, record, opened.path, replace(means, restore={record.run: built.restore})
-        )
-        # A probe's checkpoint is updated from what it holds.
-        driver = replace(driver, get_learner=None if record.probe else get_learner, splits=built.data.splits)
-        return replace(driver, on_rank_zero=opened.on_rank_zero).erase(names)
+        return Driver(
+            opened.found and ledger,
+            record,
+            opened.path,
+            replace(means, restore={record.run: built.restore}),
+            # A probe's checkpoint is updated from what it holds.
+            get_learner=None if record.probe else get_learner,
+            splits=built.data.splits,
+            on_rank_zero=opened.on_rank_zero,
+        ).erase(names)
 
 
 def reselect_checkpoint(

@@ -20,6 +20,7 @@ from torch_unlearn.core.samplers import GeneralBBQ, Uniform
 from torch_unlearn.data.encoders import encode
 from torch_unlearn.errors import UnlearningError, require
 from torch_unlearn.files.tensors import state_digest
+from torch_unlearn.ledger.database import NAME
 from torch_unlearn.lightning.callback import SelectiveSampling
 from torch_unlearn.lightning.datamodule import UnlearningDataModule
 from torch_unlearn.lightning.probe import LinearProbe
@@ -137,7 +138,7 @@ def quiet_lightning() -> None:
 
 def _ledger_in(folder: Path) -> Path:
     folder.mkdir()
-    return folder / "unlearning.sqlite"
+    return folder / NAME
 
 
 def run_demo() -> Report:

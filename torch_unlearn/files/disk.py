@@ -128,6 +128,11 @@ def remove(path: Path) -> None:
         _sync(path.parent)
 
 
+def staging_name(run: str) -> str:
+    """The name of the folders that hold a run's checkpoints during a retraining."""
+    return f"{STAGING}-{run[:8]}"
+
+
 def staging_folder(path: Path) -> Path | None:
     """The folder of an unfinished retraining that `path` lies in."""
     if STAGING not in str(path):

@@ -75,7 +75,7 @@ class Search:
     def entry(self, run: str) -> tuple[Path, str | None]:
         """The folder of a run's entry in the settings, and that entry. The innermost one counts."""
         entries = ((folder, entry) for folder in self._folders(run) if (entry := self.settings.entry(folder)))
-        return next(entries, (self.folder(run), None))
+        return next(entries, None) or (self.folder(run), None)
 
     def account(self) -> dict[str, Any]:
         """What was searched, and what could not be seen."""
@@ -100,7 +100,7 @@ class Search:
         """Delete what a killed write or retraining has left. The caller holds the lock."""
         partials = {disk.partial(file.path).name for file in self.tracked}
         runs = {*index.roots(self.ledger), *(file.run for file in self.tracked)}.difference(busy)
-        stagings = {f"{disk.STAGING}-{run[:8]}" for run in runs}
+        stagings = set(map(disk.staging_name, runs))
         for path in self.walk.unfinished:
             if path.name in stagings:
                 shutil.rmtree(path, ignore_errors=not path.exists())

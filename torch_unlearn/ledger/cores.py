@@ -63,8 +63,7 @@ class Table:
     @cached_property
     def repeats(self) -> Digests:
         """The contents that several examples have."""
-        contents, counts = np.unique(self.rows[:, CONTENT], return_counts=True)
-        return np.union1d(self.known_repeats, contents[(counts > 1) & (contents != 0)])
+        return np.union1d(self.known_repeats, repeated_in(self.rows[:, CONTENT]))
 
     @cached_property
     def is_alone(self) -> Mask:
@@ -75,6 +74,12 @@ class Table:
     def keeping(self, keep: Mask) -> "Table":
         numbers = None if self.numbers is None else self.numbers[keep]
         return dataclasses.replace(self, rows=self.rows[keep], known_repeats=self.repeats, numbers=numbers)
+
+
+def repeated_in(contents: Digests) -> Digests:
+    """The known contents that occur more than once."""
+    distinct, counts = np.unique(contents, return_counts=True)
+    return distinct[(counts > 1) & (distinct != 0)]
 
 
 def digest_rows(ledger: Ledger, ids: Sequence[Id], subjects: Sequence[Id] | None, contents: Digests | int) -> Digests:
@@ -154,7 +159,8 @@ def _table(ledger: Ledger, dataset: str, packed: bytes) -> Table:
 
 def repeats(ledger: Ledger, dataset: str) -> Digests:
     """The `known_repeats` of a dataset's cores."""
-    return unpack((ledger.column("SELECT repeats FROM datasets WHERE key = ?", dataset) or [pack(np.zeros(0))])[0])
+    found = ledger.column("SELECT repeats FROM datasets WHERE key = ?", dataset)
+    return unpack(found[0]) if found else np.zeros(0, np.int64)
 
 
 def add_repeats(ledger: Ledger, dataset: str, contents: Digests) -> None:

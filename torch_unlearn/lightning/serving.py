@@ -44,9 +44,10 @@ def restore_copy(
         with _CopyResults():
             twin = copy.deepcopy(model, {id(part): part for part in (data, data.trainer)})
         _compat.drop_compiled_steps(twin)
-        if set_up is not None:
+        if set_up is None:
+            twin.configure_model()
+        else:
             set_up(twin)
-        twin.configure_model()
         if KEY in checkpoint:
             twin.on_load_checkpoint(checkpoint)
         try:

@@ -29,7 +29,7 @@ class Staging:
     """
 
     def __init__(self, run: str, ledger: Ledger | None, old: Sequence[File]) -> None:
-        self.name, self.ledger, self.old = f"{disk.STAGING}-{run[:8]}", ledger, old
+        self.name, self.ledger, self.old = disk.staging_name(run), ledger, old
         self._homes: dict[Path, Path] = {}
         self._folders: set[Path] = set()
         self._saved: dict[Path, File] = {}

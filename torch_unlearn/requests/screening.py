@@ -187,8 +187,7 @@ class Screening:
         """
         ledger = self.ledger
         self._refuse_doubts(self.verdict())
-        contents, counts = np.unique(self.contents[: self.size], return_counts=True)
-        repeats = contents[(counts > 1) & (contents != 0)]
+        repeats = cores.repeated_in(self.contents[: self.size])
         if earlier is not None:
             repeats = np.union1d(repeats, tracking.table_of(ledger, earlier).repeats)
         dataset = self.dataset._replace(key=record.selection, began=self.until, read_until=self.until)
