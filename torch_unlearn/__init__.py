@@ -6,18 +6,18 @@ from typing import TYPE_CHECKING, Any
 from torch_unlearn.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from torch_unlearn.audit.run import audit_checkpoint as audit_checkpoint
-    from torch_unlearn.checkpoint.apply import apply_requests as apply_requests
-    from torch_unlearn.checkpoint.export import export_checkpoint as export_checkpoint
+    from torch_unlearn.audit.report import audit_checkpoint as audit_checkpoint
+    from torch_unlearn.checkpoint.derived import export_checkpoint as export_checkpoint
+    from torch_unlearn.checkpoint.derived import verify_checkpoint as verify_checkpoint
+    from torch_unlearn.checkpoint.forget import apply_requests as apply_requests
     from torch_unlearn.checkpoint.forget import extend_checkpoint as extend_checkpoint
     from torch_unlearn.checkpoint.forget import record_request as record_request
     from torch_unlearn.checkpoint.forget import reselect_checkpoint as reselect_checkpoint
     from torch_unlearn.checkpoint.forget import unlearn_checkpoint as unlearn_checkpoint
-    from torch_unlearn.checkpoint.retention import core_examples as core_examples
+    from torch_unlearn.checkpoint.status import core_examples as core_examples
     from torch_unlearn.checkpoint.status import erasure_status as erasure_status
     from torch_unlearn.checkpoint.status import export_status as export_status
     from torch_unlearn.checkpoint.upkeep import recover_ledger as recover_ledger
-    from torch_unlearn.checkpoint.verify import verify_checkpoint as verify_checkpoint
     from torch_unlearn.core.classifier import CoreSetClassifier as CoreSetClassifier
     from torch_unlearn.core.heads import KernelRidge as KernelRidge
     from torch_unlearn.core.heads import Oracle as Oracle
@@ -25,12 +25,12 @@ if TYPE_CHECKING:
     from torch_unlearn.core.heads import Ridge as Ridge
     from torch_unlearn.core.pool import Pool as Pool
     from torch_unlearn.core.receipt import Receipt as Receipt
-    from torch_unlearn.core.samplers import BBQ as BBQ
-    from torch_unlearn.core.samplers import Budgeted as Budgeted
-    from torch_unlearn.core.samplers import GeneralBBQ as GeneralBBQ
-    from torch_unlearn.core.samplers import Sampler as Sampler
-    from torch_unlearn.core.samplers import Uniform as Uniform
+    from torch_unlearn.core.samplers.bbq import BBQ as BBQ
     from torch_unlearn.core.samplers.check import check_sampler as check_sampler
+    from torch_unlearn.core.samplers.general_bbq import GeneralBBQ as GeneralBBQ
+    from torch_unlearn.core.samplers.sampler import Budgeted as Budgeted
+    from torch_unlearn.core.samplers.sampler import Sampler as Sampler
+    from torch_unlearn.core.samplers.sampler import Uniform as Uniform
     from torch_unlearn.data.images import ImageFolder as ImageFolder
     from torch_unlearn.data.images import vision_dataset as vision_dataset
     from torch_unlearn.data.pretrained import PretrainedEncoder as PretrainedEncoder
@@ -45,20 +45,25 @@ if TYPE_CHECKING:
 
 # Names load on first use, so that the classifier does not wait for Lightning, nor `--help` for torch.
 _MODULES = {
-    "audit.run": ["audit_checkpoint"],
-    "checkpoint.apply": ["apply_requests"],
-    "checkpoint.export": ["export_checkpoint"],
-    "checkpoint.forget": ["extend_checkpoint", "record_request", "reselect_checkpoint", "unlearn_checkpoint"],
+    "audit.report": ["audit_checkpoint"],
+    "checkpoint.derived": ["export_checkpoint", "verify_checkpoint"],
+    "checkpoint.forget": [
+        "apply_requests",
+        "extend_checkpoint",
+        "record_request",
+        "reselect_checkpoint",
+        "unlearn_checkpoint",
+    ],
     "checkpoint.upkeep": ["recover_ledger"],
-    "checkpoint.retention": ["core_examples"],
-    "checkpoint.status": ["erasure_status", "export_status"],
-    "checkpoint.verify": ["verify_checkpoint"],
+    "checkpoint.status": ["core_examples", "erasure_status", "export_status"],
     "core.classifier": ["CoreSetClassifier"],
     "core.samplers.check": ["check_sampler"],
     "core.heads": ["KernelRidge", "Oracle", "RandomFeatures", "Ridge"],
     "core.pool": ["Pool"],
     "core.receipt": ["Receipt"],
-    "core.samplers": ["BBQ", "Budgeted", "GeneralBBQ", "Sampler", "Uniform"],
+    "core.samplers.bbq": ["BBQ"],
+    "core.samplers.general_bbq": ["GeneralBBQ"],
+    "core.samplers.sampler": ["Budgeted", "Sampler", "Uniform"],
     "data.images": ["ImageFolder", "vision_dataset"],
     "data.pretrained": ["PretrainedEncoder"],
     "data.text": ["TextEncoder"],

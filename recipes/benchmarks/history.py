@@ -21,7 +21,7 @@ from torch_unlearn import (
     record_request,
     unlearn_checkpoint,
 )
-from torch_unlearn.checkpoint.opening import Opened
+from torch_unlearn.checkpoint.opened import Opened
 from torch_unlearn.files.lists import MAX_BYTES, MAX_LINES
 from torch_unlearn.files.search import search
 from torch_unlearn.requests.recording import record_names

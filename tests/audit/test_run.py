@@ -323,7 +323,7 @@ def test_a_strong_signal_and_a_pending_request_are_alerts(probe):
 
 def test_a_hundred_classes_fold_away_and_the_command_runs(tmp_path, monkeypatch, capsys):
     run = train(tmp_path, Blobs(400, classes=100), lambda: LinearProbe(None, 100), erase=False)
-    monkeypatch.setattr("torch_unlearn.checkpoint.building.from_function", lambda name: run.build)
+    monkeypatch.setattr("torch_unlearn.checkpoint.build.from_function", lambda name: run.build)
     arguments = ["--build", "run.py:build", "--output", str(tmp_path / "a.html"), "--references", "4", "--json"]
     capsys.readouterr()
     assert main(["audit", str(run.path), *arguments]) == 0

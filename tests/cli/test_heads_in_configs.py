@@ -6,7 +6,7 @@ import pytest
 
 import torch_unlearn
 from tests import helpers as h
-from torch_unlearn.checkpoint.building import from_config
+from torch_unlearn.checkpoint.build import from_config
 from torch_unlearn.lightning.sampling import sampling_of
 
 

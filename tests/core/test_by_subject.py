@@ -16,10 +16,11 @@ from hypothesis import strategies as st
 from tests.core.cases import CLASSES, KINDS, Case, bits, buffers, cases, make_case, reachable, seeded, some_of
 from torch_unlearn import Budgeted, CoreSetClassifier, GeneralBBQ, KernelRidge, Uniform, UnlearningError, check_sampler
 from torch_unlearn.core import fixed
+from torch_unlearn.core.describe import describe
 from torch_unlearn.core.group import Group
 from torch_unlearn.core.inputs import make_pool
-from torch_unlearn.core.samplers import describe, query, resolve
-from torch_unlearn.core.samplers.subject_stages import within_limits
+from torch_unlearn.core.samplers.sampler import query, resolve
+from torch_unlearn.core.samplers.stages import within_limits
 
 SAMPLERS = {
     "general": GeneralBBQ(0.3, subjects=0.3),

@@ -7,7 +7,7 @@ import torch
 from tests.core.cases import bits, every_sampler, make_case
 from torch_unlearn import CoreSetClassifier, GeneralBBQ, Uniform, UnlearningError
 from torch_unlearn.core.receipt import RESELECT_BELOW
-from torch_unlearn.core.ridge import ABSENT
+from torch_unlearn.core.regression import ABSENT
 
 EVERYTHING = Uniform(1.0)
 

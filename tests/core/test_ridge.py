@@ -6,7 +6,7 @@ from sklearn.linear_model import Ridge
 
 from tests.core.cases import cases, make_case, seeded
 from torch_unlearn import CoreSetClassifier, Uniform
-from torch_unlearn.core import fixed, ridge
+from torch_unlearn.core import fixed, regression
 
 
 def design(features):
@@ -17,7 +17,7 @@ def design(features):
 
 def statistics_of(case):
     rows = fixed.quantize(case.features)
-    statistics = ridge.Statistics(rows.shape[1], 4, rows.device)
+    statistics = regression.Statistics(rows.shape[1], 4, rows.device)
     statistics.add(rows, case.labels)
     return rows, statistics
 
@@ -45,14 +45,14 @@ def test_the_head_agrees_with_a_dense_float64_reference(count, width, spread):
 @given(case=cases)
 def test_the_quick_solve_agrees_with_the_float64_one(case):
     rows, statistics = statistics_of(case)
-    quick, full = (ridge.solve(statistics, quick=quick) for quick in (True, False))
+    quick, full = (regression.solve(statistics, quick=quick) for quick in (True, False))
     scores = [rows[:, :-1].double() @ solution.weight + solution.bias for solution in (quick, full)]
     torch.testing.assert_close(*scores, atol=1e-4, rtol=0)
 
 
 def test_an_ill_conditioned_system_is_solved_in_float64():
     _, statistics = statistics_of(make_case(count=20, width=50))
-    assert ridge.solve(statistics, penalty=1.0, quick=True).factor.dtype == torch.float64
+    assert regression.solve(statistics, penalty=1.0, quick=True).factor.dtype == torch.float64
 
 
 @pytest.mark.parametrize(("count", "width"), [(1, 5), (50, 5), (200, 300), (130, 600)])
@@ -66,19 +66,19 @@ def test_the_statistics_are_exact_integers(count, width):
 @pytest.mark.parametrize("width", [6, 300])
 def test_the_whitener_gives_the_widths_of_a_dense_inverse(width):
     rows, statistics = statistics_of(make_case(400, width))
-    solution, rows = ridge.solve(statistics), rows.double()
+    solution, rows = regression.solve(statistics), rows.double()
     matrix = rows.T @ rows + torch.diag(torch.tensor([solution.penalty] * (width + 1) + [0.0], dtype=torch.float64))
     expected = (rows @ matrix.inverse() * rows).sum(1)
-    torch.testing.assert_close((rows @ ridge.whitener(solution)).square().sum(1), expected)
+    torch.testing.assert_close((rows @ regression.whitener(solution)).square().sum(1), expected)
 
 
 def test_leave_one_out_scores_equal_refitting():
     rows, statistics = statistics_of(case := make_case(60))
-    solution = ridge.solve(statistics)
-    scores, _ = ridge.leave_one_out(statistics, rows, case.labels)
+    solution = regression.solve(statistics)
+    scores, _ = regression.leave_one_out(statistics, rows, case.labels)
     statistics.add(rows[:1], case.labels[:1], sign=-1)
-    without = ridge.solve(statistics, solution.penalty)
-    matrix, offset = ridge.balance(solution)
+    without = regression.solve(statistics, solution.penalty)
+    matrix, offset = regression.balance(solution)
     plain = rows[0, :-1].double() @ without.weight + without.bias
     torch.testing.assert_close(scores[0], (plain - solution.share) @ matrix + offset)
 

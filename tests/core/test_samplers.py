@@ -20,7 +20,7 @@ from torch_unlearn import (
     check_sampler,
 )
 from torch_unlearn.core import fixed
-from torch_unlearn.core.samplers import example_stages
+from torch_unlearn.core.samplers import stages
 
 
 def accuracy(sampler, features, labels, split):
@@ -37,7 +37,7 @@ def measure_every_width(ranker, awake, margins, size):
 def test_lazy_widths_pick_what_measuring_every_width_picks(case):
     lazy = case.fit(GeneralBBQ(0.2))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(example_stages, "_contenders", measure_every_width)
+        patch.setattr(stages, "_contenders", measure_every_width)
         assert case.fit(GeneralBBQ(0.2)).queried_ids == lazy.queried_ids
 
 

@@ -13,9 +13,8 @@ from tests import helpers as h
 from torch_unlearn.core.ids import id_hashes
 from torch_unlearn.data.batches import Batches
 from torch_unlearn.data.classes import Numbering
-from torch_unlearn.data.generators import find_generators
 from torch_unlearn.data.rows import Rows
-from torch_unlearn.data.seeding import SeededCalls, isolated
+from torch_unlearn.data.seeding import SeededCalls, find_generators, isolated
 
 KINDS = {
     "Generator": np.random.default_rng,

@@ -10,7 +10,7 @@ from torch.utils.data import RandomSampler, TensorDataset, WeightedRandomSampler
 from tests import helpers as h
 from torch_unlearn import Uniform, UnlearningDataModule, UnlearningError, unlearn_checkpoint
 from torch_unlearn.core.ids import id_hashes, mix
-from torch_unlearn.data.balance import balanced_draws
+from torch_unlearn.data.batches import balanced_draws
 
 INPUTS = h.blobs()[0]
 LABELS = torch.tensor([0] * 7 + [1] * 2 + [2]).repeat(12)

@@ -5,7 +5,7 @@ from torch.utils.data import TensorDataset
 
 from tests import helpers as h
 from torch_unlearn import ImageClassifier, UnlearningDataModule, UnlearningError, verify_checkpoint
-from torch_unlearn.data import kernels
+from torch_unlearn.core import modes
 from torch_unlearn.data.encoders import encode
 from torch_unlearn.lightning.networks import small_cnn
 
@@ -91,9 +91,9 @@ def test_features_do_not_depend_on_tf32(compiled):
     encoder = nn.Sequential(nn.Conv2d(64, 64, 3), nn.Flatten(), nn.Linear(64 * 6 * 6, 256)).cuda()
     images = torch.randn(64, 64, 8, 8)
     torch.set_float32_matmul_precision("high")
-    before = kernels.switches()
+    before = modes.switches()
     features = encode(torch.compile(encoder) if compiled else encoder, images, torch.device("cuda"))
-    assert kernels.switches() == before
+    assert modes.switches() == before
     # TF32 would be off by about 5e-4.
     assert (features.cpu() - encoder.cpu().double()(images.double())).abs().max() < 2e-5
 

@@ -8,7 +8,7 @@ import pytest
 from tests import helpers as h
 from tests.lightning import checkpoint_ranks as ranks
 from torch_unlearn import UnlearningDataModule, UnlearningError, verify_checkpoint
-from torch_unlearn.checkpoint.opening import Opened
+from torch_unlearn.checkpoint.opened import Opened
 from torch_unlearn.lightning.repeatable import check_schedule
 
 

@@ -11,7 +11,7 @@ from torch.utils.data import TensorDataset
 from tests import helpers as h
 from tests.lightning import mac
 from torch_unlearn import CoreSetClassifier, ImageClassifier, LinearProbe, UnlearningDataModule, verify_checkpoint
-from torch_unlearn.data import kernels
+from torch_unlearn.core import modes
 from torch_unlearn.data.seeding import isolated
 from torch_unlearn.lightning import repeatable
 
@@ -86,17 +86,17 @@ def fast_kernels(monkeypatch):
     """A process that is set up for speed, and the switches that it has."""
     monkeypatch.setattr(backends.cudnn, "benchmark", True)
     torch.set_float32_matmul_precision("high")
-    yield kernels.switches()
+    yield modes.switches()
     torch.set_float32_matmul_precision("highest")
     backends.cuda.matmul.fp32_precision = backends.mkldnn.matmul.fp32_precision = "none"
 
 
 def test_features_get_no_tf32_and_the_switches_are_put_back(fast_kernels):
     assert fast_kernels["tf32_matmul"] and fast_kernels["tf32_conv"]
-    with pytest.raises(KeyError), kernels.feature_kernels(CUDA):
-        inside = kernels.switches()
+    with pytest.raises(KeyError), modes.feature_kernels(CUDA):
+        inside = modes.switches()
         raise KeyError
-    assert not any(inside.values()) and kernels.switches() == fast_kernels and not backends.cudnn.deterministic
+    assert not any(inside.values()) and modes.switches() == fast_kernels and not backends.cudnn.deterministic
     # These raise if the older and the newer settings were left at odds.
     assert torch.get_float32_matmul_precision() == "high" and backends.cudnn.allow_tf32
 
@@ -105,17 +105,17 @@ def test_threads_that_overlap_share_the_switches(fast_kernels):
     has_entered, may_leave = threading.Event(), threading.Event()
 
     def serve():
-        with kernels.feature_kernels(CUDA):
+        with modes.feature_kernels(CUDA):
             has_entered.set()
             may_leave.wait()
 
-    with kernels.feature_kernels(CUDA):
+    with modes.feature_kernels(CUDA):
         (thread := threading.Thread(target=serve, daemon=True)).start()
         has_entered.wait()
-    meanwhile = kernels.switches()
+    meanwhile = modes.switches()
     may_leave.set()
     thread.join()
-    assert not meanwhile["tf32_matmul"] and kernels.switches() == fast_kernels
+    assert not meanwhile["tf32_matmul"] and modes.switches() == fast_kernels
 
 
 @pytest.mark.parametrize(
@@ -127,8 +127,8 @@ def test_a_fit_on_cuda_is_deterministic_unless_that_is_turned_off(wanted, given,
     trainer = h.trainer(deterministic=given)
     trainer.callbacks[0].deterministic = wanted
     monkeypatch.setattr(type(trainer.strategy), "root_device", CUDA)
-    before, recorded = kernels.switches(), repeatable.conditions(trainer, UnlearningDataModule(h.vectors()))
-    after = kernels.switches()
+    before, recorded = modes.switches(), repeatable.conditions(trainer, UnlearningDataModule(h.vectors()))
+    after = modes.switches()
     torch.use_deterministic_algorithms(False)
     assert (recorded["deterministic"], recorded["benchmark"], recorded["tf32_matmul"]) == (expected, not wanted, True)
     assert after == before
@@ -140,9 +140,9 @@ def test_the_kernels_last_as_long_as_a_fit_and_torchs_refusal_gets_a_remedy(fast
             torch.zeros(2).put_(torch.tensor([0]), torch.ones(1))
 
     h.fit(Unrepeatable(), root="cpu")
-    monkeypatch.setattr(repeatable, "training_kernels", lambda _: kernels.deterministic_kernels())
+    monkeypatch.setattr(repeatable, "training_kernels", lambda _: modes.deterministic_kernels())
     with pytest.raises(RuntimeError, match=r"SelectiveSampling\(deterministic=False\)"):
         h.fit(Unrepeatable(), root="refused")
-    assert kernels.switches() == fast_kernels
+    assert modes.switches() == fast_kernels
     h.fit(h.Net())
-    assert kernels.switches() == fast_kernels
+    assert modes.switches() == fast_kernels

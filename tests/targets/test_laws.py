@@ -21,7 +21,7 @@ from torch_unlearn import (
     check_sampler,
 )
 from torch_unlearn.core import fixed
-from torch_unlearn.core.samplers import rare_labels
+from torch_unlearn.core.samplers import rankers
 
 SETTINGS = {
     "ridge": (GeneralBBQ(24), None),
@@ -117,7 +117,7 @@ def test_law_5_a_refusal_changes_nothing_and_a_state_loads_without_settings(kind
 
 
 def test_a_core_of_several_labels_sizes_itself_by_its_own_counts(monkeypatch):
-    monkeypatch.setattr(rare_labels, "ENOUGH_EXAMPLES", 200)
+    monkeypatch.setattr(rankers, "ENOUGH_EXAMPLES", 200)
     case = Case("multilabel", 0, 3000)
     whole = CoreSetClassifier(task="multilabel").fit(case.features, case.labels)
     core = whole.queried_ids

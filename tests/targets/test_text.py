@@ -29,7 +29,7 @@ from torch_unlearn import (
     verify_checkpoint,
 )
 from torch_unlearn.core import fixed
-from torch_unlearn.data.sequences import token_features
+from torch_unlearn.data.preparation import token_features
 
 ROWS = kit.texts()
 TEXTS = [text for text, _ in ROWS]

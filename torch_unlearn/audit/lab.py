@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from torch_unlearn.core.ids import keys
 from torch_unlearn.core.pool import Pool
-from torch_unlearn.core.samplers import Sampler, query
+from torch_unlearn.core.samplers.sampler import Sampler, query
 
 # Places in the pool. Those of a core or a request are in ascending order.
 Positions = NDArray[np.int64]

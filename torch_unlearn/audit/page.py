@@ -1,10 +1,12 @@
 """The report as one HTML page that needs no script, no network and no other file."""
 
+import math
+from collections.abc import Sequence
+
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from torch_unlearn.audit import charts
 from torch_unlearn.audit.conclusion import Report, unit
-from torch_unlearn.audit.curves import HELD_OUT
+from torch_unlearn.audit.experiments import HELD_OUT
 from torch_unlearn.audit.statistics import RATES, non_members_needed
 
 # Any more classes are folded away.
@@ -22,8 +24,8 @@ def render(report: Report) -> str:
     )
     environment.filters.update(
         show=format,
-        percent_ticks=charts.percent_ticks,
-        count_ticks=charts.count_ticks,
+        percent_ticks=percent_ticks,
+        count_ticks=count_ticks,
         non_members_needed=non_members_needed,
     )
     evidence = report["evidence"]
@@ -46,3 +48,23 @@ def _order_classes(report: Report) -> list[Report]:
         return classes
     first, last = (report["accuracy"]["skewed"]["core"][place]["per_class"] for place in (0, -1))
     return sorted(classes, key=lambda entry: (last[entry["number"]] or 0) - (first[entry["number"]] or 0))
+
+
+def percent_ticks(accuracies: Sequence[float]) -> range:
+    """Two or more round percentages, from at most the lowest accuracy to at least the highest."""
+    lowest, highest = 100 * min(accuracies), 100 * max(accuracies)
+    step = _round_step(highest - lowest)
+    low = min(math.floor(lowest / step) * step, 100 - step)
+    high = max(math.ceil(highest / step) * step, low + step)
+    return range(low, high + 1, step)
+
+
+def count_ticks(most: int) -> range:
+    """Round counts from 0 to at most `most`."""
+    return range(0, most + 1, _round_step(most))
+
+
+def _round_step(span: float) -> int:
+    """A round whole number that divides `span` into five parts at most."""
+    power = 10 ** max(0, math.floor(math.log10(max(span, 1) / 5)))
+    return next(factor * power for factor in (1, 2, 5, 10) if span <= 5 * factor * power)

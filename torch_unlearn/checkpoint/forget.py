@@ -1,18 +1,26 @@
-"""Requests to a project or a checkpoint. torch and Lightning are imported only once a model must change."""
+"""Requests to a project or a checkpoint, and `apply`. Only a model that must change imports torch and Lightning."""
 
 import contextlib
+import json
+import subprocess
+import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from typing import Any
 
-from torch_unlearn.checkpoint.opening import Build, Opened
+from torch_unlearn.checkpoint import build
+from torch_unlearn.checkpoint.opened import Build, Opened
 from torch_unlearn.core.receipt import Receipt
 from torch_unlearn.errors import explain
 from torch_unlearn.files.disk import PathLike
+from torch_unlearn.files.project import DELETE, FILE, TABLE
+from torch_unlearn.files.search import Search, search
+from torch_unlearn.ledger.index import File, relative
 from torch_unlearn.requests.driver import Driver
-from torch_unlearn.requests.learner import Learner
-from torch_unlearn.requests.plan import Means
+from torch_unlearn.requests.plan import Means, Planner
+from torch_unlearn.requests.protocols import Learner
+from torch_unlearn.requests.recording import catch_up, is_behind
 from torch_unlearn.requests.request import Names, Reference
 
 
@@ -100,10 +108,10 @@ def send(opened: Opened, names: Names, build: Build | None, means: Means) -> Rec
     """Send a request to a project or a checkpoint. It is recorded whatever is wrong with `build`."""
     built, problem = None, None
     if build is not None:
-        from torch_unlearn.checkpoint import restoring
+        from torch_unlearn.checkpoint import rebuild
 
         try:
-            built = restoring.call_build(build)
+            built = rebuild.call_build(build)
             opened = opened.of_run_in(built.trainer.default_root_dir) if opened.path.is_dir() else opened
         except Exception as error:
             if not names.has_any:
@@ -118,12 +126,12 @@ def send(opened: Opened, names: Names, build: Build | None, means: Means) -> Rec
         means = replace(means, stuck={record.run: problem} if problem else {})
         return Driver(ledger, record, opened.path, means).erase(names)
     if not (record.probe or means.is_dry):
-        restoring.join_ranks(opened, built.trainer)
+        rebuild.join_ranks(opened, built.trainer)
     with contextlib.ExitStack() as stack:
 
         def get_learner() -> Learner:
-            restoring.check_retraining(opened, built)
-            return stack.enter_context(restoring.restore_run(opened, built)).own_learner
+            rebuild.check_retraining(opened, built)
+            return stack.enter_context(rebuild.restore_run(opened, built)).own_learner
 
         return Driver(
             opened.found and ledger,
@@ -191,11 +199,101 @@ def extend_checkpoint(path: PathLike, build: Build, *, ledger: PathLike | None =
 @contextlib.contextmanager
 def _next_generation(path: PathLike, build: Build, ledger: PathLike | None) -> Iterator[tuple[Driver, Any]]:
     """The driver and the restored `Run` of a checkpoint that is to get another core."""
-    from torch_unlearn.checkpoint import restoring
+    from torch_unlearn.checkpoint import rebuild
 
-    opened, built = Opened.at(path, ledger), restoring.call_build(build)
+    opened, built = Opened.at(path, ledger), rebuild.call_build(build)
     means = Means(named=opened.path, restore={opened.record.run: built.restore})
     driver = Driver(opened.ledger, opened.record, opened.path, means)
-    restoring.join_ranks(opened, built.trainer)
-    with restoring.restore_run(opened, built) as run:
+    rebuild.join_ranks(opened, built.trainer)
+    with rebuild.restore_run(opened, built) as run:
         yield replace(driver, get_learner=lambda: run.own_learner, on_rank_zero=opened.on_rank_zero), run
+
+
+# What the receipts of the single runs add to that of the whole.
+_LISTS = ("replaced", "deleted", "redacted", "finished")
+
+
+def apply_requests(project: PathLike = ".", *, ledger: PathLike | None = None, purge: bool = False) -> Receipt:
+    """Finish every request so far in every model, with one retraining a run however many requests wait.
+
+    `[tool.torch-unlearn.runs]` in the project's pyproject.toml gives each run's folder a "FILE.py:FUNCTION", a config
+    file or "delete". That code runs in the project's folder. A run that fails, or has no entry, holds up no other.
+
+    Args:
+        project: The project's folder.
+        ledger: The ledger's path, if it is neither pinned in pyproject.toml nor in the project.
+        purge: Also delete the stale files that cannot be updated, other programs' too.
+
+    Returns:
+        A receipt. If it is not `done`, `pending` says what is left, and what to do.
+
+    Raises:
+        UnlearningError: If there is no ledger, or the settings cannot be read.
+
+    Example:
+        >>> apply_requests(".").done
+        True
+    """
+    opened = Opened.anything(project, ledger)
+    means = Means(purge, until=opened.ledger.address().request, is_apply=True)
+    found, receipts = search(opened.ledger, opened.path, is_dry=True), []
+    home = found.settings.folder or opened.path
+
+    def attempt(work: Callable[[Opened, str], Receipt | None], checkpoint: File) -> None:
+        entry = found.entry(checkpoint.run)[1]
+        try:
+            if entry not in (None, DELETE) and checkpoint.run not in means.stuck:
+                with contextlib.chdir(home):
+                    receipts.append(receipt := work(Opened.at(checkpoint.path, opened.ledger.path), str(entry)))
+                means.stuck.update({checkpoint.run: receipt.failure} if receipt and receipt.failure else {})
+        except Exception as error:
+            means.stuck[checkpoint.run] = explain(error)
+
+    # What one dataset shows of an erased name may make any run stale, so all are read before any is retrained.
+    for checkpoint in _latest_checkpoints(found).values():
+        if is_behind(opened.ledger, checkpoint.run):
+            attempt(_read, checkpoint)
+    found = search(opened.ledger, opened.path, found.walk, is_dry=True)
+    steps = Planner(found, Means(until=means.until)).plan().steps
+    latest = _latest_checkpoints(found, {step.file for step in steps if step.is_stale})
+    for run in dict.fromkeys(step.file.run for step in steps if step.needs_code and step.file.run in latest):
+        attempt(_retrain, latest[run])
+        folder, entry = found.entry(run)
+        if entry is None:
+            line = f'{json.dumps(relative(folder, home), ensure_ascii=False)} = "FILE.py:FUNCTION"'
+            means.stuck[run] = f'Add it under [tool.{TABLE}.runs] in {FILE}, with its build, config or "delete": {line}'
+
+    last = send(opened, Names(), None, means)
+    for name in _LISTS:
+        setattr(last, name, sorted({item for one in (*receipts, last) if one for item in getattr(one, name)}))
+    last.retrained, said = bool(last.replaced), " ".join(last.pending)
+    unread = [f"A run's dataset could not be read. {why}" for why in set(means.stuck.values()) if why not in said]
+    last.pending = [*last.pending, *unread] if last.pending else []
+    return last
+
+
+def _latest_checkpoints(found: Search, stale: Collection[File] = ()) -> dict[str, File]:
+    """For each run, the checkpoint of its latest generation that a retraining starts from."""
+    own = [file for file in found.present if file.is_checkpoint]
+    own.sort(key=lambda file: (file.generation, not file.is_copy, file in stale, not file.is_top_k))
+    return {file.run: file for file in own}
+
+
+def _read(opened: Opened, entry: str) -> None:
+    from torch_unlearn.checkpoint.rebuild import call_build
+
+    catch_up(opened.ledger, opened.record, call_build(build.from_entry(entry)).data.splits)
+
+
+def _retrain(opened: Opened, entry: str) -> Receipt | None:
+    if build.ranks_of(opened.record) == 1:
+        return send(opened, Names(), build.from_entry(entry), Means(is_apply=True))
+    # Lightning starts the other ranks by running the command again, so this run needs a command of its own.
+    option = "--build" if build.is_function(entry) else "--config"
+    command = ["forget", str(opened.path), option, entry, "--ledger", str(opened.ledger.path), "--json"]
+    printed = subprocess.run(
+        [sys.executable, "-m", "torch_unlearn", *command], stdout=subprocess.PIPE, check=False
+    ).stdout
+    said = json.loads(printed)
+    files = {name: said.get(name, ()) for name in _LISTS}
+    return Receipt(True, [], [], [], [], None, **files, failure=said.get("failure") or said.get("error"))

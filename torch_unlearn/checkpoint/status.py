@@ -1,19 +1,19 @@
-"""The state of a project, of one person and of one export. It needs neither torch nor write access."""
+"""The state of a project, of a person, of an export and of a core's examples. It needs no write access."""
 
 import shlex
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-from torch_unlearn.checkpoint.opening import Opened
-from torch_unlearn.core.ids import as_ids
+from torch_unlearn.checkpoint.opened import Build, Opened
+from torch_unlearn.core.ids import Id, as_ids, key
 from torch_unlearn.core.receipt import Capacity
 from torch_unlearn.errors import UnlearningError
 from torch_unlearn.files import disk
 from torch_unlearn.files.disk import PathLike
 from torch_unlearn.files.headers import read_header
 from torch_unlearn.files.search import Search, search
-from torch_unlearn.files.tracking import WITH_CODE, update_command
+from torch_unlearn.files.tracking import WITH_CODE, update_command, verdict_of
 from torch_unlearn.ledger import cores
 from torch_unlearn.ledger.index import EXPORT, FOREIGN, NETWORK
 from torch_unlearn.requests.evidence import evidence
@@ -29,7 +29,7 @@ def status(path: PathLike, ledger: PathLike | None = None) -> list[dict[str, Any
     """For each dataset's name in a project, or for that of one file: its files, its requests and what was searched."""
     found, plan = _look(opened := Opened.anything(path, ledger))
     sizes, datasets = cores.sizes(found.ledger), cores.datasets(found.ledger)
-    names = {key: dataset.name for dataset in datasets for key in (dataset.key, dataset.run)}
+    names = {name: dataset.name for dataset in datasets for name in (dataset.key, dataset.run)}
     files, requests, references = defaultdict(list), defaultdict(list), defaultdict(list)
     states = dict.fromkeys(found.unseen, "unseen") | dict.fromkeys(found.missing, "missing")
     for step in {step.file: step for step in (*plan.missing, *plan.steps)}.values():
@@ -48,7 +48,7 @@ def status(path: PathLike, ledger: PathLike | None = None) -> list[dict[str, Any
         texts = references[request["request"]]
         request |= {"reference": texts[0] if len(texts) == 1 else None, "references": texts}
         # A request to the project is one to every dataset.
-        for name in [names[key]] if (key := request.pop("dataset")) in names else {*names.values()} or [""]:
+        for name in [names[sent_to]] if (sent_to := request.pop("dataset")) in names else {*names.values()} or [""]:
             requests[name].append(request)
     own = found.at(opened.path)
     shown = [names.get(own.run, "")] if own else dict.fromkeys([*files, *requests]) or [""]
@@ -152,3 +152,43 @@ def _judge_export(place: Path, found: Search, plan: Plan) -> tuple[str, str]:
     if own.is_stale:
         return "stale", f"It holds an erased example. {remedy}"
     return "outdated", f"It holds no erased example, and its run has a newer core. {remedy}"
+
+
+def core_examples(
+    path: PathLike, build: Build | None = None, *, ledger: PathLike | None = None
+) -> list[dict[str, Any]]:
+    """List the examples that a checkpoint's model is trained on again after a request. Nothing changes.
+
+    Erased examples are never listed, even while their request is pending. A `LinearProbe` keeps its own rows, so it
+    can do without all of them.
+
+    Args:
+        path: The checkpoint.
+        build: Returns (trainer, model, data). With it, each training example is read and compared.
+        ledger: The ledger's path, if it has moved apart from the checkpoint.
+
+    Returns:
+        For each example its `id`, its `subject`, its `split` ("train", or "val" where validation steers the fit) and
+        its `state`: "intact", "missing", "changed", or None if it was not read.
+
+    Raises:
+        UnlearningError: If the file is no checkpoint, or its ledger is missing.
+
+    Example:
+        >>> keep = {example["id"] for example in core_examples("model.ckpt")}
+    """
+    opened = Opened.at(path, ledger)
+    record = opened.record.keeping(~verdict_of(opened.ledger, opened.record).erased)
+    states: dict[tuple[str, Id], str] = {}
+    if build is not None:
+        from torch_unlearn.checkpoint.rebuild import call_build
+
+        missing, changed, _ = call_build(build).data.source.lost_examples(record.manifest)
+        for state, ids in (("intact", record.manifest.ids), ("missing", missing), ("changed", changed)):
+            states |= {("train", key(id_)): state for id_ in ids}
+    listed = []
+    for split, examples in (("train", record.manifest), ("val", record.validation)):
+        for place, id_ in enumerate(examples.ids):
+            subject = None if examples.subjects is None else examples.subjects[place]
+            listed.append({"id": id_, "subject": subject, "split": split, "state": states.get((split, key(id_)))})
+    return listed

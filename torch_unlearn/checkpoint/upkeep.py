@@ -4,7 +4,7 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
-from torch_unlearn.checkpoint.opening import Opened
+from torch_unlearn.checkpoint.opened import Opened
 from torch_unlearn.errors import UnlearningError
 from torch_unlearn.files import disk, project
 from torch_unlearn.files.disk import PathLike

@@ -2,23 +2,24 @@
 
 from argparse import Namespace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
-from torch_unlearn.checkpoint import building, upkeep
-from torch_unlearn.checkpoint.apply import apply_requests
-from torch_unlearn.checkpoint.forget import extend_checkpoint, reselect_checkpoint, send
-from torch_unlearn.checkpoint.opening import Build, Opened
-from torch_unlearn.checkpoint.retention import core_examples
-from torch_unlearn.checkpoint.status import erasure_status, export_status
+from torch_unlearn.checkpoint import build, upkeep
+from torch_unlearn.checkpoint.build import parse_config
+from torch_unlearn.checkpoint.forget import apply_requests, extend_checkpoint, reselect_checkpoint, send
+from torch_unlearn.checkpoint.opened import Build, Opened
+from torch_unlearn.checkpoint.status import core_examples, erasure_status, export_status
 from torch_unlearn.checkpoint.status import status as read_status
+from torch_unlearn.cli.main import DIFFERENT, DONE, PENDING, Outcome, plain
 from torch_unlearn.cli.names import read_names
-from torch_unlearn.cli.output import DIFFERENT, DONE, PENDING, Outcome, plain
 from torch_unlearn.errors import UnlearningError, some
-from torch_unlearn.files import disk
+from torch_unlearn.files import disk, documents
 from torch_unlearn.files.headers import read_any
 from torch_unlearn.ledger.index import EXPORT
 from torch_unlearn.requests import recording
 from torch_unlearn.requests.plan import Means
+from torch_unlearn.requests.results import redact
 
 _STATES = {
     "erased": "ERASED. No file that was searched holds them.",
@@ -31,11 +32,11 @@ _STATES = {
 
 def _build(arguments: Namespace) -> Build | None:
     if not arguments.config:
-        return building.from_function(arguments.build) if arguments.build else None
+        return build.from_function(arguments.build) if arguments.build else None
     is_alone = arguments.command in ("plan", "audit")
     record = None if is_alone else Opened.anything(arguments.checkpoint, arguments.ledger).header.record
-    ranks = 1 if record is None else building.ranks_of(record)
-    return partial(building.from_config, arguments.config, arguments.overrides, ranks)
+    ranks = 1 if record is None else build.ranks_of(record)
+    return partial(build.from_config, arguments.config, arguments.overrides, ranks)
 
 
 def demo(arguments: Namespace) -> Outcome:
@@ -46,8 +47,6 @@ def demo(arguments: Namespace) -> Outcome:
 
 
 def fit(arguments: Namespace) -> Outcome:
-    from torch_unlearn.cli.fit import fit_config
-
     result = fit_config(arguments.config, arguments.overrides)
     return Outcome("\n".join(f"{name}: {value}" for name, value in result.items()), result or None)
 
@@ -88,7 +87,7 @@ def untrack(arguments: Namespace) -> Outcome:
 def forget(arguments: Namespace) -> Outcome:
     opened, names = Opened.anything(arguments.checkpoint, arguments.ledger), read_names(arguments)
     # A request is recorded even if its code cannot be imported.
-    build = (lambda: building.from_function(arguments.build)()) if arguments.build else _build(arguments)
+    build = (lambda: build.from_function(arguments.build)()) if arguments.build else _build(arguments)
     receipt = send(opened, names, build, Means(arguments.purge, arguments.dry_run))
     if arguments.dry_run:
         return Outcome(
@@ -158,7 +157,7 @@ def status(arguments: Namespace) -> Outcome:
 
 
 def verify(arguments: Namespace) -> Outcome:
-    from torch_unlearn.checkpoint.verify import verify_checkpoint
+    from torch_unlearn.checkpoint.derived import verify_checkpoint
 
     same = verify_checkpoint(arguments.checkpoint, _build(arguments), ledger=arguments.ledger)
     text = "Verified: every tensor equals" if same else "FAILED: the checkpoint differs from"
@@ -200,7 +199,7 @@ def recover(arguments: Namespace) -> Outcome:
 
 
 def export(arguments: Namespace) -> Outcome:
-    from torch_unlearn.checkpoint.export import export_checkpoint
+    from torch_unlearn.checkpoint.derived import export_checkpoint
 
     path = export_checkpoint(arguments.checkpoint, arguments.output, _build(arguments), ledger=arguments.ledger)
     return Outcome(f"Wrote {path}", {"path": str(path)})
@@ -217,7 +216,7 @@ def core(arguments: Namespace) -> Outcome:
 
 
 def audit(arguments: Namespace) -> Outcome:
-    from torch_unlearn.audit.run import audit_checkpoint
+    from torch_unlearn.audit.report import audit_checkpoint
 
     build = _build(arguments)
     assert build is not None
@@ -225,3 +224,44 @@ def audit(arguments: Namespace) -> Outcome:
     report = audit_checkpoint(arguments.checkpoint, build, arguments.output, **options)
     code = DIFFERENT if report["verification"]["result"] is False else DONE
     return Outcome(f"{report['conclusion']['headline']}\nWrote {arguments.output} and its JSON.", report, code)
+
+
+MODEL, CONFIG = "model.ckpt", "config.yaml"
+_NAMES = ("ids", "subjects", "val_ids", "val_subjects", "test_ids", "test_subjects", "classes")
+
+
+def _names(section: Any) -> list[str]:
+    """The entries of a config's section that list ids, subjects or classes."""
+    return [name for name in _NAMES if section and isinstance(section.get(name), list | dict)]
+
+
+def fit_config(config: str, overrides: list[str]) -> dict[str, Any]:
+    """Train, save the final model and the whole config side by side, and test. Only the first rank reports."""
+    cli = parse_config(config, overrides)
+    trainer, data = cli.trainer, cli.datamodule
+    if names := _names(cli.config.data.get("init_args")) + _names(cli.config.data.get("dict_kwargs")):
+        raise UnlearningError(
+            f"The config lists {names} under a class_path, where erased names could not be taken out of its saved "
+            "copy. Give the name of the dataset's column or attribute instead."
+        )
+    folder = Path(trainer.log_dir or ".") if trainer.world_size == 1 else None
+    if folder is not None and (folder / MODEL).exists():
+        raise UnlearningError(f"{folder / MODEL} is from an earlier run. Remove it, or set --trainer.default_root_dir.")
+    if folder is not None:
+        documents.refuse_foreign(folder / CONFIG)
+    trainer.fit(cli.model, data)
+    folder = folder or Path(trainer.log_dir or ".")
+    trainer.save_checkpoint(folder / MODEL, weights_only=False)
+    if data.found_ledger is not None:
+        has_names = bool(_names(cli.config.data))
+        text = documents.CONFIG_TITLE + cli.parser.dump(cli.config, skip_none=False)
+        documents.write_document(data.found_ledger, disk.locate(folder / CONFIG), text, data.run.current, has_names)
+        with data.found_ledger.lock():
+            redact(data.found_ledger, [data.run.current], is_dry=False)
+    tested = trainer.test(cli.model, data, verbose=False) if data.test_dataset is not None else []
+    scores = {name: value for of_loader in tested for name, value in of_loader.items()}
+    result = {"checkpoint": str(folder / MODEL), "config": str(folder / CONFIG)}
+    sizes = {"examples": len(data.train_dataset), "core": len(data.queried_ids)}
+    if data.source.dataset_ids.subjects is not None:
+        sizes |= {"subjects": len(data.source.dataset_ids.owned), "core_subjects": len(data.queried_subjects)}
+    return result | sizes | {name: round(value, 4) for name, value in scores.items()} if trainer.is_global_zero else {}

@@ -16,7 +16,8 @@ from torch.utils.data import DataLoader, Subset, TensorDataset
 
 from torch_unlearn.core.classifier import CoreSetClassifier
 from torch_unlearn.core.ids import Id
-from torch_unlearn.core.samplers import GeneralBBQ, Uniform
+from torch_unlearn.core.samplers.general_bbq import GeneralBBQ
+from torch_unlearn.core.samplers.sampler import Uniform
 from torch_unlearn.data.encoders import encode
 from torch_unlearn.errors import UnlearningError, require
 from torch_unlearn.files.tensors import state_digest

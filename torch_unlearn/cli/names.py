@@ -4,7 +4,7 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-from torch_unlearn.checkpoint.opening import Opened
+from torch_unlearn.checkpoint.opened import Opened
 from torch_unlearn.core.ids import Id, Lookalikes
 from torch_unlearn.errors import UnlearningError, some
 from torch_unlearn.files.lists import read_request

@@ -12,7 +12,7 @@ import numpy as np
 
 from torch_unlearn.core.classifier import CoreSetClassifier
 from torch_unlearn.core.limits import check_count
-from torch_unlearn.core.ridge import ABSENT
+from torch_unlearn.core.regression import ABSENT
 from torch_unlearn.errors import UnlearningError
 
 

@@ -9,17 +9,19 @@ import torch
 from torch import Tensor, nn
 
 from torch_unlearn.core import fixed, limits
+from torch_unlearn.core.describe import describe
 from torch_unlearn.core.heads import FittedHead, Head, Oracle, Ridge, Standardized, as_head, saved_head
 from torch_unlearn.core.ids import Id, distinct, keys
-from torch_unlearn.core.inputs import make_pool
-from torch_unlearn.core.joining import join, pool_of, without_stored
+from torch_unlearn.core.inputs import join, make_pool, pool_of, without_stored
 from torch_unlearn.core.labels import MULTICLASS, MULTILABEL, check_task
+from torch_unlearn.core.modes import readable
 from torch_unlearn.core.pool import Pool
 from torch_unlearn.core.receipt import Capacity, Receipt
-from torch_unlearn.core.samplers import Choice, GeneralBBQ, Sampler, choose_core, describe, extend_core, resolve
+from torch_unlearn.core.samplers.general_bbq import GeneralBBQ
+from torch_unlearn.core.samplers.growth import Choice, grow
+from torch_unlearn.core.samplers.sampler import Sampler
 from torch_unlearn.core.stored import STATE_KEYS, StoredCore, pack, unpack
 from torch_unlearn.core.tables import Columns, is_frame
-from torch_unlearn.core.tracing import readable
 from torch_unlearn.errors import UnlearningError
 
 log = logging.getLogger("torch_unlearn")
@@ -100,9 +102,7 @@ class CoreSetClassifier(nn.Module):
         with fixed.full_precision(device):
             features = Columns.first(features) if is_frame(features) else features
             pool, classes = make_pool(features, labels, ids, self.num_classes, device, subjects, self.task)
-            sampler = resolve(self.sampler, len(pool), pool.subjects)
-            self.active_head.check_size(min(getattr(sampler, "budget", None) or 0, len(pool)))
-            return self._take(choose_core(sampler, pool, self.active_head), pool, classes, features)
+            return self._take(grow(self.sampler, pool, self.active_head), pool, classes, features)
 
     def extend(self, features: Any, labels: Any, ids: Any = None, subjects: Any = None) -> Self:
         """Query new examples against the stored core, and fit the head to the grown one. No old data is needed.
@@ -138,7 +138,7 @@ class CoreSetClassifier(nn.Module):
             features = Columns.later(features, self.settings) if is_frame(features) else features
             new, classes = make_pool(features, labels, ids, self.num_classes, self.device, subjects, self.task)
             pool, places = join(stored, without_stored(stored, new))
-            choice = extend_core(self.sampler, pool, places[: len(stored)], self.settings, self.active_head)
+            choice = grow(self.sampler, pool, self.active_head, places[: len(stored)], self.settings)
             return self._take(choice, pool, max(classes, core.num_classes), features)
 
     def _take(self, choice: Choice, pool: Pool, classes: int, features: Any) -> Self:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_unlearn.core.tracing import is_tracing
+from torch_unlearn.core.modes import is_tracing
 
 ONE = 2**14
 EXTRA = 2

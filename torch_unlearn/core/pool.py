@@ -20,6 +20,9 @@ from torch_unlearn.errors import UnlearningError, some
 
 IN_MEMORY_BYTES = 3 * 2**29
 BATCH = 64
+# Some positions in a pool.
+Index = NDArray[np.int64]
+NO_POSITIONS: Index = np.zeros(0, np.int64)
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from torch_unlearn.core.ids import Id, Lookalikes, as_ids, distinct, id_order, key, keys, partition
-from torch_unlearn.core.ridge import Statistics
+from torch_unlearn.core.regression import Statistics
 from torch_unlearn.errors import UnlearningError
 
 STATE_KEYS = ("rows", "labels", "ids", "gram", "sums")

@@ -12,8 +12,8 @@ from PIL.Image import Image
 from torch import Tensor
 
 from torch_unlearn.core.ids import encode
+from torch_unlearn.data.classes import Label
 from torch_unlearn.data.pixels import PhotoLoader
-from torch_unlearn.data.targets import Label
 from torch_unlearn.errors import UnlearningError
 from torch_unlearn.files.record import DIGEST_SIZE
 from torch_unlearn.files.tensors import tensor_bytes

@@ -14,16 +14,14 @@ from tqdm.auto import tqdm
 from torch_unlearn.core.fixed import EXTRA, exact_device, keep_whole, quantize
 from torch_unlearn.core.ids import id_hashes
 from torch_unlearn.core.pool import BATCH, allocate, check_finite, seating
-from torch_unlearn.data.classes import Numbering
+from torch_unlearn.data.classes import Numbering, OtherTarget
 from torch_unlearn.data.encoders import BuiltinEncoder, Encoder, NoEncoder, encode, eval_mode, modules_of
 from torch_unlearn.data.preparation import ImageEncoder, Preparation, stack
-from torch_unlearn.data.source import Source
-from torch_unlearn.data.targets import OtherTarget
+from torch_unlearn.data.source import Source, in_workers
 from torch_unlearn.data.text import TextEncoder
-from torch_unlearn.data.workers import in_workers
 from torch_unlearn.errors import UnlearningError, some
 from torch_unlearn.files.tensors import tensor_bytes
-from torch_unlearn.requests.datasets import Identities
+from torch_unlearn.requests.protocols import Identities
 
 # A CPU gains little from larger batches, and on a small set most of their seats would be empty.
 _CPU_SEATS = 16

@@ -16,11 +16,17 @@ from torch.utils.data import default_collate
 
 from torch_unlearn.core.fixed import exact_device, full_precision
 from torch_unlearn.core.ids import mix
-from torch_unlearn.core.tracing import is_tracing
-from torch_unlearn.data.kernels import feature_kernels
-from torch_unlearn.data.preparation import ImageEncoder, Preparation, as_rgb
+from torch_unlearn.core.modes import feature_kernels, is_tracing
+from torch_unlearn.data.preparation import (
+    Alone,
+    ImageEncoder,
+    Preparation,
+    as_rgb,
+    may_be_tokens,
+    text_features,
+    token_features,
+)
 from torch_unlearn.data.pretrained import PretrainedEncoder
-from torch_unlearn.data.sequences import Alone, may_be_tokens, text_features, token_features
 from torch_unlearn.data.text import TextEncoder
 from torch_unlearn.errors import UnlearningError
 from torch_unlearn.files.tensors import state_digest

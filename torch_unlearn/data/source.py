@@ -2,19 +2,24 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
-from torch.utils.data import TensorDataset
+import torch
+from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 from torch_unlearn.core import limits
 from torch_unlearn.core.ids import Id, dataset_ids, id_hashes, key, keys, mix
 from torch_unlearn.core.subjects import check_subjects
 from torch_unlearn.core.tables import is_frame
-from torch_unlearn.data.columns import (
+from torch_unlearn.data.classes import Label
+from torch_unlearn.data.digests import TRANSFORMS, digests, file_content, file_fingerprint, tapped, transforms_of
+from torch_unlearn.data.folders import is_folder, leaf_places, leaves
+from torch_unlearn.data.frames import (
+    Frame,
     as_stored,
     is_hugging_face,
     stored_column,
@@ -22,19 +27,13 @@ from torch_unlearn.data.columns import (
     stored_numbers,
     with_dict_rows,
 )
-from torch_unlearn.data.digests import TRANSFORMS, digests, file_content, file_fingerprint, tapped, transforms_of
-from torch_unlearn.data.folders import is_folder, leaf_places, leaves
-from torch_unlearn.data.frames import Frame
 from torch_unlearn.data.keys import Key
-from torch_unlearn.data.photos import read_photos
 from torch_unlearn.data.preparation import Preparation
-from torch_unlearn.data.rows import Rows, check_dataset, naming, unwrap
+from torch_unlearn.data.rows import Rows, check_dataset, naming, read_photos, unwrap
 from torch_unlearn.data.seeding import SeededCalls
-from torch_unlearn.data.targets import Label
-from torch_unlearn.data.workers import in_workers
 from torch_unlearn.errors import LostExamplesError, UnlearningError, some
 from torch_unlearn.files.record import DIGEST_SIZE, FORMAT, Manifest
-from torch_unlearn.requests.datasets import DatasetIds, Identities
+from torch_unlearn.requests.protocols import DatasetIds, Identities
 
 _READ_AT_ONCE = 64
 
@@ -297,3 +296,35 @@ def _lost(missing: list[Id], changed: list[Id], causes: list[str]) -> Unlearning
         f"{' '.join(causes[:1])}\nRestore them, with their preprocessing, or erase them too: {erase}. "
         "Or take a new core from the data as it is now, with reselect(drop_missing=True)."
     )
+
+
+T = TypeVar("T")
+
+
+def unchanged(batch: Any) -> Any:
+    return batch
+
+
+class _Calls(Dataset[Any]):
+    def __init__(self, work: Callable[[Any], Any]) -> None:
+        self.work = work
+
+    def __getitem__(self, task: Any) -> Any:
+        # A refusal is returned, not raised, or a worker would bury it in a traceback.
+        try:
+            return self.work(task)
+        except UnlearningError as error:
+            return error
+
+
+def in_workers(work: Callable[[Any], T], tasks: Iterable[Any], loading: dict[str, Any]) -> Iterator[T]:
+    """The result of `work` for each task, in order. `loading` has a DataLoader's options for its workers."""
+    options: dict[str, Any] = {
+        "sampler": list(tasks),
+        "collate_fn": unchanged,
+        "generator": torch.Generator(),
+    } | loading
+    for result in DataLoader(_Calls(work), batch_size=None, **options):
+        if isinstance(result, UnlearningError):
+            raise result
+        yield result

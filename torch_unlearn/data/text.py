@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from torch_unlearn.core.ids import id_hashes
 from torch_unlearn.core.pool import seating
-from torch_unlearn.data.sequences import Alone, may_be_tokens
+from torch_unlearn.data.preparation import Alone, may_be_tokens
 from torch_unlearn.errors import UnlearningError, require
 
 # A text, or its token numbers without padding.

@@ -1,24 +1,161 @@
-"""Exports: a model without its core, as safetensors, ONNX or a `torch.export` program."""
+"""Exports: a model without its core, as safetensors, or with its computation as ONNX or a `torch.export` program."""
 
 import dataclasses
 import io
 import json
 import uuid
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
+from lightning_utilities.core.apply_func import apply_to_collection
 from safetensors.torch import save
 from torch import Tensor, nn
 
-from torch_unlearn.errors import UnlearningError, some
+from torch_unlearn.errors import UnlearningError, require, some
 from torch_unlearn.files import tracking
-from torch_unlearn.files.checkpoints import Model
-from torch_unlearn.files.graphs import Inputs, serialize_graph
-from torch_unlearn.files.heads import head_state, load_head, with_head
+from torch_unlearn.files.checkpoints import Model, head_state, load_head, with_head
+from torch_unlearn.files.headers import ONNX
 from torch_unlearn.files.record import FORMAT, KEY
 from torch_unlearn.ledger.index import EXPORT
 from torch_unlearn.ledger.ledger import Ledger
+
+# The batch sizes at which an export is compared with its model. It is traced at neither.
+_TRIAL_SIZES, _TRACED_SIZE = (1, 3), 2
+# A wrong translation is off by far more than this share of a typical output, and rounding by far less.
+_TOLERANCE = {torch.float16: 1e-2, torch.bfloat16: 5e-2}
+_USUAL_TOLERANCE = 1e-3
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """The arguments of `forward`, with a text such as "float32 [3, 32, 32]" in the place of each batch."""
+
+    args: list[Any]
+    kwargs: dict[str, Any]
+
+    @classmethod
+    def like(cls, args: Any, kwargs: Any) -> "Inputs":
+        """The types and shapes of real arguments, and none of their values."""
+
+        def describe(batch: Any) -> Any:
+            if isinstance(batch, Tensor) and batch.ndim:
+                return f"{str(batch.dtype).removeprefix('torch.')} {list(batch.shape[1:])}"
+            if isinstance(batch, list | tuple):
+                return [describe(part) for part in batch]
+            if hasattr(batch, "items"):
+                return {name: describe(part) for name, part in batch.items()}
+            raise UnlearningError(
+                f"The model's input holds a {type(batch).__name__}, and a graph takes batches of tensors only. Set "
+                "`example_input_array` on a model whose `forward` takes tensors, or export to .safetensors."
+            )
+
+        return cls(describe(args), describe(kwargs))
+
+    @property
+    def float_type(self) -> torch.dtype:
+        """The type of the first argument that has fractions, or else float32."""
+        return next((part.dtype for part in _tensors(self.make(1)) if part.is_floating_point()), torch.float32)
+
+    def make(self, size: int) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Arguments of noise. The file keeps those that it was traced with, so they must not be real."""
+        random = torch.Generator().manual_seed(size)
+
+        def noise(text: str) -> Tensor:
+            name, _, shape = text.partition(" ")
+            dtype = getattr(torch, name)
+            # Other integers may be indices, and 0 and 1 are in any table.
+            highest = 1 if dtype.is_floating_point else 256 if dtype == torch.uint8 else 2
+            return (torch.rand(size, *json.loads(shape), generator=random) * highest).to(dtype)
+
+        args, kwargs = apply_to_collection([self.args, self.kwargs], str, noise)
+        return tuple(args), kwargs
+
+
+def _tensors(tree: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+    apply_to_collection(tree, Tensor, lambda tensor: found.append(tensor))
+    return found
+
+
+def serialize_graph(module: nn.Module, suffix: str, inputs: Inputs, metadata: str) -> bytes:
+    """The file of a module in eval mode, for any batch size. One that computes something else is refused."""
+    for name in ("onnx", "onnxscript", "onnxruntime") if suffix == ONNX else ():
+        require(name, "onnx")
+    try:
+        with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
+            trials = [(arguments := inputs.make(size), module(*arguments[0], **arguments[1])) for size in _TRIAL_SIZES]
+            content, run = (_as_onnx if suffix == ONNX else _as_pt2)(_trace(module, inputs), metadata)
+            for (args, kwargs), expected in trials:
+                _compare(_tensors(run(*args, **kwargs)), _tensors(expected))
+    except Exception as error:
+        raise UnlearningError(
+            f"The model cannot be exported to {suffix} for inputs of {[*inputs.args, *inputs.kwargs.values()]}: "
+            f"{type(error).__name__}: {str(error)[:1000]}\nSet `example_input_array` on the model to what its "
+            "`forward` takes, make that traceable by torch.export, or export to .safetensors."
+        ) from error
+    return content
+
+
+def _trace(module: nn.Module, inputs: Inputs) -> torch.export.ExportedProgram:
+    args, kwargs = inputs.make(_TRACED_SIZE)
+    shapes, batch = torch.export.ShapesCollection(), torch.export.Dim("batch")
+    for tensor in _tensors([args, kwargs]):
+        shapes[tensor] = {0: batch}
+    program = torch.export.export(module, args, kwargs, dynamic_shapes=shapes, strict=False)
+    # An export travels, so it names no file of this machine.
+    for graph in (part.graph for part in program.graph_module.modules() if isinstance(part, torch.fx.GraphModule)):
+        for node in graph.nodes:
+            node.meta.pop("stack_trace", None)
+    # The file would keep a buffer that no checkpoint has and `forward` never reads, such as a batch for logging.
+    for node, spec in zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True):
+        if not node.users and isinstance(unused := program.constants.get(spec.target or ""), Tensor):
+            program.constants[spec.target or ""] = torch.zeros_like(unused)
+    return program
+
+
+def _as_pt2(program: torch.export.ExportedProgram, metadata: str) -> tuple[bytes, Callable[..., Any]]:
+    """The file, and a function that runs it."""
+    content = io.BytesIO()
+    torch.export.save(program, content, extra_files={KEY: metadata})
+    return content.getvalue(), torch.export.load(io.BytesIO(content.getvalue())).module()
+
+
+def _as_onnx(program: torch.export.ExportedProgram, metadata: str) -> tuple[bytes, Callable[..., Any]]:
+    """The file, and a function that runs it."""
+    import onnx
+    import onnxruntime
+
+    translated = torch.onnx.export(program, dynamo=True, verbose=False)
+    assert translated is not None
+    model = translated.model_proto
+    for node in model.graph.node:
+        del node.metadata_props[:]
+    # Protobuf joins two messages into one. The metadata goes first, where a file's signature is read.
+    opening = onnx.ModelProto(ir_version=model.ir_version)
+    opening.metadata_props.add(key=KEY, value=metadata)
+    content: bytes = opening.SerializeToString() + model.SerializeToString()
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    session = onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
+
+    def run(*args: Any, **kwargs: Any) -> list[Tensor]:
+        pairs = zip(session.get_inputs(), _tensors([args, kwargs]), strict=True)
+        outputs = session.run(None, {place.name: tensor.numpy() for place, tensor in pairs})
+        return [torch.from_numpy(output) for output in outputs]
+
+    return content, run
+
+
+def _compare(found: list[Tensor], expected: list[Tensor]) -> None:
+    for ours, theirs in zip(found, expected, strict=True):
+        tolerance = _TOLERANCE.get(theirs.dtype, _USUAL_TOLERANCE)
+        scale = max(float(theirs.double().abs().nanmedian()), 1.0)
+        torch.testing.assert_close(ours, theirs, rtol=tolerance, atol=tolerance * scale, equal_nan=True)
+
 
 # A Trainer with one of these precisions casts the model and each batch. A server gives the dataset's type.
 _CASTING = ("16-true", "bf16-true", "64-true")

@@ -6,9 +6,8 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from torch_unlearn.errors import UnlearningError
-from torch_unlearn.files.containers import FIRST_BYTES, container
 from torch_unlearn.files.disk import STAGING
-from torch_unlearn.files.headers import read_any
+from torch_unlearn.files.headers import FIRST_BYTES, container, read_any
 from torch_unlearn.ledger.ledger import Address
 
 _TO_PEEK = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)

@@ -13,8 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from torch_unlearn.core.ids import Id
+from torch_unlearn.ledger.database import pack, unpack
 from torch_unlearn.ledger.ledger import Digests, Ledger
-from torch_unlearn.ledger.schema import pack, unpack
 
 Mask = NDArray[np.bool_]
 

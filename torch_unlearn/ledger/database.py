@@ -5,6 +5,7 @@ import json
 import logging
 import sqlite3
 import threading
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
@@ -15,7 +16,63 @@ import numpy as np
 from numpy.typing import NDArray
 
 from torch_unlearn.errors import BusyError, UnlearningError
-from torch_unlearn.ledger.schema import APPLICATION, TABLES, VERSION
+
+APPLICATION = 0x554E4C52
+VERSION = 3
+
+# The columns that hold digests of names and of contents. Each has an index.
+NAME_COLUMNS = (
+    *(("examples", column) for column in ("id", "near", "subject")),
+    *(("erased", column) for column in ("id", "near", "owner")),
+    ("names", "digest"),
+)
+CONTENT_COLUMNS = (("examples", "content"), ("erased", "content"))
+
+TABLES = (
+    "CREATE TABLE ledger (id TEXT, old_names TEXT, old_requests INTEGER)",
+    """CREATE TABLE requests (
+        number INTEGER PRIMARY KEY, stamp TEXT, time TEXT, action TEXT, dataset TEXT, counts TEXT, done TEXT)""",
+    """CREATE TABLE names (
+        number INTEGER PRIMARY KEY, request INTEGER, kind TEXT, digest INTEGER, reference TEXT, readmitted INTEGER)""",
+    """CREATE TABLE erased (
+        name INTEGER, dataset TEXT, id INTEGER, near INTEGER, owner INTEGER, content INTEGER, is_position INTEGER,
+        is_read INTEGER)""",
+    """CREATE TABLE datasets (
+        key TEXT PRIMARY KEY, run TEXT, name TEXT, is_named INTEGER, positional INTEGER, has_subjects INTEGER,
+        size INTEGER, began INTEGER, read_until INTEGER, examples BLOB, repeats BLOB)""",
+    "CREATE TABLE examples (number INTEGER PRIMARY KEY, id INTEGER, near INTEGER, subject INTEGER, content INTEGER)",
+    "CREATE TABLE cores (key TEXT PRIMARY KEY, dataset TEXT, size INTEGER, selected INTEGER, examples BLOB)",
+    "CREATE TABLE runs (id TEXT PRIMARY KEY, generation INTEGER, root TEXT, classes BLOB)",
+    """CREATE TABLE files (
+        path TEXT, absolute TEXT, is_current INTEGER, signature TEXT, run TEXT, generation INTEGER, core TEXT,
+        kind TEXT, is_top_k INTEGER, weights_only INTEGER, is_copy INTEGER, is_old INTEGER,
+        PRIMARY KEY (path, signature, core))""",
+    "CREATE TABLE holders (name INTEGER, path TEXT, became TEXT, time TEXT, PRIMARY KEY (name, path))",
+    "CREATE TABLE trained (digest INTEGER PRIMARY KEY)",
+    "CREATE TABLE checksums (checksum INTEGER PRIMARY KEY, core TEXT)",
+    "CREATE INDEX pending_requests ON requests (number) WHERE done IS NULL",
+    "CREATE INDEX unread_ids ON erased (dataset) WHERE NOT is_read",
+    "CREATE INDEX current_files ON files (kind) WHERE is_current",
+    "CREATE INDEX waiting_holders ON holders (path) WHERE became IS NULL",
+    *(
+        f"CREATE INDEX {table}_by_{column} ON {table} ({column})"
+        for table, column in (
+            *NAME_COLUMNS,
+            *CONTENT_COLUMNS,
+            *(("names", "request"), ("erased", "name"), ("datasets", "run"), ("files", "signature")),
+        )
+    ),
+)
+
+
+def pack(numbers: NDArray[Any]) -> bytes:
+    """A list of numbers as a column holds it. Steps between neighbours are mostly 1, and take next to no room."""
+    return zlib.compress(np.diff(numbers.astype("<i8"), prepend=0).tobytes())
+
+
+def unpack(packed: bytes) -> NDArray[np.int64]:
+    return np.frombuffer(zlib.decompress(packed), "<i8").cumsum()
+
 
 NAME = "unlearning.sqlite"
 _PATIENCE_SECONDS = 2

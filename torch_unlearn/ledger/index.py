@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
+from torch_unlearn.ledger.database import pack, unpack
 from torch_unlearn.ledger.ledger import Digests, Ledger
-from torch_unlearn.ledger.schema import pack, unpack
 
 PROBE, NETWORK, EXPORT = "probe", "network", "export"
 # Another program's file with a model's weights, and a copy that lies where the library cannot look.

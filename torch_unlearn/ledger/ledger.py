@@ -15,8 +15,7 @@ from numpy.typing import NDArray
 
 from torch_unlearn.core.ids import Id, encode, loose_form, mix
 from torch_unlearn.errors import UnlearningError
-from torch_unlearn.ledger.database import Database
-from torch_unlearn.ledger.schema import CONTENT_COLUMNS, NAME_COLUMNS
+from torch_unlearn.ledger.database import CONTENT_COLUMNS, NAME_COLUMNS, Database
 
 # Positive numbers of 63 bits. 0 stands for "none", and a negative content for "only its fingerprint is known".
 Digests = NDArray[np.int64]

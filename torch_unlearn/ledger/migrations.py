@@ -14,8 +14,8 @@ import numpy as np
 from torch_unlearn.errors import UnlearningError
 from torch_unlearn.ledger import cores, index
 from torch_unlearn.ledger.cores import CONTENT, ID, NEAR, SUBJECT, Dataset, Table
+from torch_unlearn.ledger.database import APPLICATION, TABLES, VERSION, pack
 from torch_unlearn.ledger.ledger import Digests, Erased, Ledger
-from torch_unlearn.ledger.schema import APPLICATION, TABLES, VERSION, pack
 
 # Format 2 kept what was erased as marks, each with a digest that stood for the name behind it, and one of these kinds.
 _MARK = np.dtype([("digest", "<u8"), ("cause", "<u8"), ("kind", "u1")])

@@ -5,7 +5,7 @@ from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 
-from torch_unlearn.data.kernels import NO_DETERMINISTIC_KERNEL
+from torch_unlearn.core.modes import NO_DETERMINISTIC_KERNEL
 from torch_unlearn.errors import UnlearningError
 from torch_unlearn.lightning import _compat, preflight, repeatable
 from torch_unlearn.lightning.datamodule import UnlearningDataModule

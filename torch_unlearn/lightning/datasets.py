@@ -13,14 +13,12 @@ from torch.utils.data import DataLoader, Dataset
 from torch_unlearn.core.group import Group
 from torch_unlearn.core.ids import id_hashes
 from torch_unlearn.core.limits import check_count
-from torch_unlearn.data.balance import sampler_weights
-from torch_unlearn.data.batches import Batches, EpochBatchSampler
+from torch_unlearn.data.batches import Batches, EpochBatchSampler, sampler_weights
 from torch_unlearn.data.classes import Numbering
 from torch_unlearn.data.folders import is_folder, leaves
 from torch_unlearn.data.keys import Key
 from torch_unlearn.data.preparation import Preparation
-from torch_unlearn.data.source import Source, default_name
-from torch_unlearn.data.workers import unchanged
+from torch_unlearn.data.source import Source, default_name, unchanged
 from torch_unlearn.errors import UnlearningError
 from torch_unlearn.files import disk, tracking
 from torch_unlearn.files.project import ledger_for_run

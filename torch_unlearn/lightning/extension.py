@@ -9,15 +9,16 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 from torch.utils.data import ConcatDataset, Subset
 
-from torch_unlearn.core import joining
+from torch_unlearn.core import inputs
+from torch_unlearn.core.describe import describe
 from torch_unlearn.core.group import Group
 from torch_unlearn.core.ids import key, keys
 from torch_unlearn.core.labels import UNLABELLED, UNLABELLED_MARKS, count_classes
 from torch_unlearn.core.pool import Pool
-from torch_unlearn.core.samplers import describe, extend_core
+from torch_unlearn.core.samplers.growth import grow
+from torch_unlearn.data.classes import entries_of, names_in
 from torch_unlearn.data.seeding import isolated
 from torch_unlearn.data.source import Source
-from torch_unlearn.data.targets import entries_of, names_in
 from torch_unlearn.errors import UnlearningError, some
 from torch_unlearn.files import tracking
 from torch_unlearn.files.record import Manifest, RunRecord
@@ -27,8 +28,7 @@ from torch_unlearn.lightning.probe import LinearProbe
 from torch_unlearn.lightning.sampling import sampling_of
 from torch_unlearn.lightning.selection import Selection, Selector, head_of, log, new_core
 from torch_unlearn.lightning.targets import takes_any_target
-from torch_unlearn.requests.datasets import Identities
-from torch_unlearn.requests.learner import NewCore
+from torch_unlearn.requests.protocols import Identities, NewCore
 from torch_unlearn.requests.screening import Screening
 
 # A dataset with its ids and its subjects, as the user gives them.
@@ -67,13 +67,13 @@ class Extender(Selector):
             if labels.ndim == 1 and not takes_any_target(self.trainer, self.model):
                 usable = np.flatnonzero(labels.numpy() != UNLABELLED)
             if not len(usable):
-                raise joining.nothing_new()
+                raise inputs.nothing_new()
 
             stored_rows = rows[:0] if stored_rows is None else stored_rows
             stored = Pool(core.ids, torch.from_numpy(core.labels), stored_rows, self.exact, subjects=core.subjects)
-            pool, places = joining.join(stored, fresh if len(usable) == len(fresh) else fresh.part(usable))
+            pool, places = inputs.join(stored, fresh if len(usable) == len(fresh) else fresh.part(usable))
             sampler = sampling_of(self.trainer).sampler
-            choice = extend_core(sampler, pool, places[: len(stored)], core.sampler, head_of(self.model))
+            choice = grow(sampler, pool, head_of(self.model), places[: len(stored)], core.sampler)
             if group.rank == 0:
                 choice.report(pool, log)
 
@@ -129,10 +129,10 @@ class Extender(Selector):
             if key(subject) != key(dataset.subjects[dataset.indices[key(id_)]]) and id_ not in changed:
                 changed.append(id_)
         if changed:
-            raise joining.other_content(changed)
+            raise inputs.other_content(changed)
         stored = set(self.source.indices_of(shared.ids))
         if len(new := [index for index in indices if index not in stored]) < self.group.size:
-            raise joining.nothing_new()
+            raise inputs.nothing_new()
         return new
 
     def _embed_all(self, source: Source, indices: list[int]) -> tuple[Tensor, Identities]:
@@ -177,7 +177,7 @@ def _source_of(data: Datasets, new: TrainingSet, record: RunRecord, first_free: 
         raise UnlearningError("The run has ids of its own and this dataset has none. Pass `ids` for the new examples.")
     if source.dataset_ids.positional and first_free is not None:
         source = data.read_training_set(dataset, range(first_free, first_free + len(dataset)), subjects)
-    joining.check_alike(record.manifest.subjects, source.dataset_ids.subjects)
+    inputs.check_alike(record.manifest.subjects, source.dataset_ids.subjects)
     if (columns := source.rows.frame and source.rows.frame.columns) != record.manifest.columns:
         raise UnlearningError(
             f"The new inputs have the columns {columns}, and the core's {record.manifest.columns}. Nothing was "
@@ -223,7 +223,7 @@ def _surviving(ledger: Ledger, record: RunRecord) -> RunRecord:
 def _joined(old: Source, new: Source, is_positional: bool) -> TrainingSet:
     """The old training set and then the new. An id that both have is read from the new."""
     before, after = old.dataset_ids, new.dataset_ids
-    joining.check_alike(before.subjects, after.subjects)
+    inputs.check_alike(before.subjects, after.subjects)
     rest = [index for k, index in before.indices.items() if k not in after.indices]
     first = old.rows.dataset if len(rest) == len(before.ids) else Subset(old.rows.dataset, rest)
     # One flat list keeps reading as quick after many extensions as after one.

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch_unlearn.data.digests import digests
 from torch_unlearn.errors import UnlearningError, some
 from torch_unlearn.lightning.datasets import Datasets
-from torch_unlearn.requests.datasets import DatasetIds
+from torch_unlearn.requests.protocols import DatasetIds
 
 # How many entries of each list or tensor are looked at.
 _ENTRIES = 32

@@ -21,7 +21,7 @@ from torch_unlearn.lightning.datasets import Datasets
 from torch_unlearn.lightning.saving import dump, model_checkpoints
 from torch_unlearn.lightning.snapshot import Snapshot
 from torch_unlearn.lightning.staging import Staging
-from torch_unlearn.requests.learner import CannotCompare, CoreRows, expect_conditions
+from torch_unlearn.requests.protocols import CannotCompare, CoreRows, expect_conditions
 
 
 class NetworkLearner:

@@ -13,8 +13,8 @@ from torch_unlearn.core.classifier import CoreSetClassifier
 from torch_unlearn.core.fixed import full_precision
 from torch_unlearn.core.heads import BUILT_IN, Head, Oracle
 from torch_unlearn.core.labels import MULTICLASS, MULTILABEL, UNLABELLED_MARKS
+from torch_unlearn.core.modes import readable
 from torch_unlearn.core.tables import Columns, is_frame
-from torch_unlearn.core.tracing import readable
 from torch_unlearn.data.encoders import BuiltinEncoder, describe_encoder, encode
 from torch_unlearn.data.keys import input_of, places
 from torch_unlearn.data.preparation import Preparation, stack

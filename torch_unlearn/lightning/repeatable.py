@@ -9,14 +9,14 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 
-from torch_unlearn.data import kernels
+from torch_unlearn.core import modes
 from torch_unlearn.data.pretrained import PretrainedEncoder
 from torch_unlearn.errors import UnlearningError, some
 from torch_unlearn.files.record import RunRecord
 from torch_unlearn.files.tensors import environment
 from torch_unlearn.lightning.datasets import Datasets
 from torch_unlearn.lightning.sampling import sampling_of
-from torch_unlearn.requests.learner import differences
+from torch_unlearn.requests.protocols import differences
 
 _TRAINER_SETTINGS = (
     "world_size",
@@ -45,12 +45,12 @@ def conditions(trainer: Trainer, data: Datasets) -> dict[str, Any]:
 def training_kernels(trainer: Trainer) -> AbstractContextManager[None]:
     """The kernels of a fit: on CUDA deterministic ones, unless the user has turned that off."""
     is_wanted = trainer.strategy.root_device.type == "cuda" and sampling_of(trainer).deterministic
-    return kernels.deterministic_kernels() if is_wanted else nullcontext()
+    return modes.deterministic_kernels() if is_wanted else nullcontext()
 
 
 def _gpu_kernels(trainer: Trainer) -> dict[str, Any]:
     with training_kernels(trainer):
-        return kernels.switches()
+        return modes.switches()
 
 
 def check_schedule(trainer: Trainer, data: Datasets, record: RunRecord) -> None:

@@ -32,9 +32,9 @@ from torch_unlearn.lightning.serving import restore_copy
 from torch_unlearn.lightning.snapshot import Snapshot
 from torch_unlearn.lightning.starting import Start, take_snapshot
 from torch_unlearn.requests.driver import Driver
-from torch_unlearn.requests.learner import NewCore
 from torch_unlearn.requests.plan import Means
 from torch_unlearn.requests.probe import ProbeLearner
+from torch_unlearn.requests.protocols import NewCore
 
 _PENDING = "A request is pending, so this model may not be used. Call data.unlearn([]) to finish it."
 

@@ -7,7 +7,8 @@ from torch import nn
 
 from torch_unlearn.core.labels import MULTICLASS, check_task
 from torch_unlearn.core.limits import check_count
-from torch_unlearn.core.samplers import GeneralBBQ, Sampler, resolve
+from torch_unlearn.core.samplers.general_bbq import GeneralBBQ
+from torch_unlearn.core.samplers.sampler import Sampler, resolve
 from torch_unlearn.data.text import as_encoder
 from torch_unlearn.errors import UnlearningError
 from torch_unlearn.lightning import _compat

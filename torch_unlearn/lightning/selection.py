@@ -10,23 +10,26 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
+from torch_unlearn.core.describe import describe
 from torch_unlearn.core.fixed import exact_device, full_precision
 from torch_unlearn.core.group import Group
 from torch_unlearn.core.heads import Head
 from torch_unlearn.core.ids import id_order
 from torch_unlearn.core.labels import count_classes
 from torch_unlearn.core.pool import Pool
-from torch_unlearn.core.samplers import BBQ, GeneralBBQ, Sampler, Uniform, choose_core, describe, resolve
-from torch_unlearn.data import balance
-from torch_unlearn.data.classes import Classes
+from torch_unlearn.core.samplers.bbq import BBQ
+from torch_unlearn.core.samplers.general_bbq import GeneralBBQ
+from torch_unlearn.core.samplers.growth import grow
+from torch_unlearn.core.samplers.sampler import Sampler, Uniform, resolve
+from torch_unlearn.data import batches
+from torch_unlearn.data.classes import Classes, names_in
 from torch_unlearn.data.embedding import Embedded, embed
 from torch_unlearn.data.encoders import modules_of
 from torch_unlearn.data.seeding import isolated
 from torch_unlearn.data.source import Source
-from torch_unlearn.data.targets import names_in
 from torch_unlearn.errors import UnlearningError
 from torch_unlearn.files import disk
-from torch_unlearn.files.heads import frozen_digest
+from torch_unlearn.files.checkpoints import frozen_digest
 from torch_unlearn.files.record import NO_EXAMPLES, Manifest, RunRecord
 from torch_unlearn.files.search import search
 from torch_unlearn.files.walk import Walk
@@ -38,8 +41,7 @@ from torch_unlearn.lightning.networks import ImageClassifier
 from torch_unlearn.lightning.probe import LinearProbe
 from torch_unlearn.lightning.sampling import sampling_of
 from torch_unlearn.lightning.targets import number_targets, selection_encoder, takes_any_target, with_renamed_classes
-from torch_unlearn.requests.datasets import Identities
-from torch_unlearn.requests.learner import CoreRows, NewCore
+from torch_unlearn.requests.protocols import CoreRows, Identities, NewCore
 from torch_unlearn.requests.screening import Screening
 
 # Under Lightning's logger, so that messages appear wherever its own do.
@@ -121,7 +123,7 @@ class Selector:
             log.info(f"Leaving out {len(everyone) - len(pool):,} unlabelled example(s).")
         # A user's sampler may reach for any row, so it gets them all on every rank.
         is_sharded = pool.group.size == 1 or type(sampler) in _SHARDED_SAMPLERS
-        choice = choose_core(sampler, pool if is_sharded else pool.whole(), head_of(self.model))
+        choice = grow(sampler, pool if is_sharded else pool.whole(), head_of(self.model))
         if self.group.rank == 0:
             choice.report(pool, log)
         return positions[choice.positions], describe(choice.sampler)
@@ -167,7 +169,7 @@ class Selector:
         if self.data.balance:
             # A reselection may bring another dataset than the one that the sampler weighed.
             weights = self.data.sampler_weights if self.before is None else None
-            problems += balance.problems(labels.numpy(), None if weights is None else weights[indices])
+            problems += batches.problems(labels.numpy(), None if weights is None else weights[indices])
         for validation in () if isinstance(self.model, LinearProbe) else self.data.sets_of("val"):
             problems += self._of_copied_validation(validation, seen)
         preflight.refuse(problems)

@@ -15,7 +15,7 @@ from torch_unlearn.data.preparation import ImageEncoder
 from torch_unlearn.data.seeding import isolated
 from torch_unlearn.errors import UnlearningError
 from torch_unlearn.files.checkpoints import Model
-from torch_unlearn.files.graphs import Inputs
+from torch_unlearn.files.exports import Inputs
 from torch_unlearn.files.record import KEY, RunRecord
 from torch_unlearn.lightning import _compat
 from torch_unlearn.lightning.datasets import Datasets

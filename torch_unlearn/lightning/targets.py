@@ -9,11 +9,10 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 
 from torch_unlearn.core.labels import MULTICLASS, UNLABELLED
-from torch_unlearn.core.samplers import Uniform
-from torch_unlearn.data.classes import Classes, number_labels
+from torch_unlearn.core.samplers.sampler import Uniform
+from torch_unlearn.data.classes import Classes, names_in, number_labels
 from torch_unlearn.data.encoders import BuiltinEncoder, Encoder, NoEncoder
 from torch_unlearn.data.source import Source
-from torch_unlearn.data.targets import names_in
 from torch_unlearn.errors import UnlearningError
 from torch_unlearn.files.record import RunRecord
 from torch_unlearn.ledger.index import class_digests
@@ -21,7 +20,7 @@ from torch_unlearn.lightning.datasets import Datasets
 from torch_unlearn.lightning.networks import ImageClassifier
 from torch_unlearn.lightning.probe import LinearProbe
 from torch_unlearn.lightning.sampling import sampling_of
-from torch_unlearn.requests.datasets import Identities
+from torch_unlearn.requests.protocols import Identities
 
 
 def task_of(trainer: Trainer, model: LightningModule) -> str:

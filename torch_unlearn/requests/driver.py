@@ -20,12 +20,11 @@ from torch_unlearn.files.walk import Walk
 from torch_unlearn.ledger import cores, index
 from torch_unlearn.ledger.ledger import Ledger
 from torch_unlearn.requests import results
-from torch_unlearn.requests.datasets import Split
-from torch_unlearn.requests.learner import Learner, NewCore
 from torch_unlearn.requests.plan import Action, Means, Plan, Planner
+from torch_unlearn.requests.protocols import Learner, NewCore, Split
 from torch_unlearn.requests.recording import Recorded, record_names, unfinished
-from torch_unlearn.requests.redaction import redact
 from torch_unlearn.requests.request import Names
+from torch_unlearn.requests.results import redact
 
 # Each is given the ledger when a request has touched a core, so that no stale model in this process is served.
 LISTENERS: list[Callable[[Ledger], None]] = []
@@ -228,7 +227,7 @@ class Driver:
             results.note_holders(ledger, plan)
             if not means.is_dry and (learner or plan.having(Action.UPDATE, Action.DELETE)):
                 # This needs torch, which a request that changes no model does without.
-                from torch_unlearn.requests.updating import Updater
+                from torch_unlearn.requests.updater import Updater
 
                 plan, of_files = Updater(found, means, learner, checkpoint).carry_out(plan)
                 failures += of_files

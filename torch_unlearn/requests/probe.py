@@ -12,12 +12,19 @@ from torch_unlearn.core.classifier import CoreSetClassifier
 from torch_unlearn.core.fixed import exact_device
 from torch_unlearn.core.ids import keys
 from torch_unlearn.core.stored import unpack
-from torch_unlearn.files.checkpoints import Model
-from torch_unlearn.files.heads import frozen_digest, head_state, holds_a_head, load_head, named_head, with_head
+from torch_unlearn.files.checkpoints import (
+    Model,
+    frozen_digest,
+    head_state,
+    holds_a_head,
+    load_head,
+    named_head,
+    with_head,
+)
 from torch_unlearn.files.record import RunRecord
 from torch_unlearn.files.tensors import environment, state_digest
 from torch_unlearn.ledger.index import File
-from torch_unlearn.requests.learner import CoreRows, expect_conditions
+from torch_unlearn.requests.protocols import CoreRows, expect_conditions
 
 CPU = torch.device("cpu")
 

@@ -17,9 +17,8 @@ from torch_unlearn.ledger import cores, index
 from torch_unlearn.ledger.cores import CONTENT, ID, SUBJECT, Dataset, Table
 from torch_unlearn.ledger.erased import Hit, Ids, compare, judge, learn
 from torch_unlearn.ledger.ledger import Erased, Ledger, Name
-from torch_unlearn.requests.datasets import Split
-from torch_unlearn.requests.lookup import Lookup
-from torch_unlearn.requests.request import Names, Request, parse_request
+from torch_unlearn.requests.protocols import Split
+from torch_unlearn.requests.request import Lookup, Names, Request, parse_request
 from torch_unlearn.requests.screening import Screening
 
 

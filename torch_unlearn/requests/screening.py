@@ -15,7 +15,7 @@ from torch_unlearn.ledger import cores
 from torch_unlearn.ledger.cores import CONTENT, ID, NEAR, SUBJECT, Dataset, Mask, Table
 from torch_unlearn.ledger.erased import NO_SUBJECTS, Ids, Verdict, compare, is_declared, judge, learn
 from torch_unlearn.ledger.ledger import Digests, Ledger
-from torch_unlearn.requests.datasets import Identities, Split
+from torch_unlearn.requests.protocols import Identities, Split
 
 
 class Screening:

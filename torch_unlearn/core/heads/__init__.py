@@ -4,9 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
-from torch_unlearn.core.heads.base import FittedHead, Head
+from torch_unlearn.core.heads.head import FittedHead, Head, Oracle, OracleHead
 from torch_unlearn.core.heads.kernel import KernelRidge
-from torch_unlearn.core.heads.oracle import Oracle, OracleHead
 from torch_unlearn.core.heads.random_features import RandomFeatures
 from torch_unlearn.core.heads.ridge import Ridge
 from torch_unlearn.core.heads.standardized import Standardized

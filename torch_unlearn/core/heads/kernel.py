@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torch_unlearn.core.heads.oracle import Predictor
+from torch_unlearn.core.heads.head import Predictor
 from torch_unlearn.core.limits import check_limit, check_positive
-from torch_unlearn.core.ridge import as_flags
+from torch_unlearn.core.regression import as_flags
 
 _WELL_CONDITIONED = 2**16
 

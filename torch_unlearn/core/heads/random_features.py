@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torch_unlearn.core import fixed, ridge
+from torch_unlearn.core import fixed, regression
 from torch_unlearn.core.confidence import FOR_NON_LINEAR_HEADS
 from torch_unlearn.core.describe import describe
-from torch_unlearn.core.heads.base import FittedHead
+from torch_unlearn.core.heads.head import FittedHead
 from torch_unlearn.core.heads.ridge import FittedRidge, Weights
 from torch_unlearn.core.inputs import measure
 from torch_unlearn.core.limits import MAX_CORE, MAX_FEATURES, check_count, check_limit
@@ -93,7 +93,7 @@ class FittedRandomFeatures(FittedRidge):
         super().__init__(core, weights, temperature)
         self.head, self.projection = head, projection
         self.scale = math.sqrt(2 / head.width) / _STEPS
-        self._statistics: ridge.Statistics | None = None
+        self._statistics: regression.Statistics | None = None
 
     def regressors(self, rows: Tensor) -> Tensor:
         # The product is a sum of integers, so it is exact, whatever rows it is computed with.
@@ -101,16 +101,16 @@ class FittedRandomFeatures(FittedRidge):
         folded = folded.mul_(self.scale).round_().clamp_max_(2 * fixed.ONE - 1)
         return torch.cat((folded.to(rows.dtype), rows), 1)
 
-    def statistics(self) -> ridge.Statistics:
+    def statistics(self) -> regression.Statistics:
         assert self.core is not None
         if self._statistics is None:
             rows, labels = self.core.survivors()
-            statistics = ridge.Statistics(self.head.width + rows.shape[1], self.core.num_classes, rows.device)
+            statistics = regression.Statistics(self.head.width + rows.shape[1], self.core.num_classes, rows.device)
             self._add(statistics, rows, labels, 1)
             self._statistics = statistics
         return self._statistics
 
-    def _add(self, statistics: ridge.Statistics, rows: Tensor, labels: Tensor, sign: int) -> None:
+    def _add(self, statistics: regression.Statistics, rows: Tensor, labels: Tensor, sign: int) -> None:
         for block, block_labels in zip(rows.split(_BLOCK), labels.split(_BLOCK), strict=True):
             statistics.add(self.regressors(block), block_labels, sign)
 

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_unlearn.core import fixed, ridge
+from torch_unlearn.core import fixed, regression
 from torch_unlearn.core.confidence import FOR_RIDGE
-from torch_unlearn.core.heads.base import FittedHead
+from torch_unlearn.core.heads.head import FittedHead
 from torch_unlearn.core.inputs import measure
 from torch_unlearn.core.limits import MAX_CORE
+from torch_unlearn.core.modes import untraced
 from torch_unlearn.core.stored import StoredCore
-from torch_unlearn.core.tracing import untraced
 
 Weights = tuple[Tensor, Tensor]
 
@@ -59,13 +59,13 @@ class FittedRidge:
         """The fixed-point rows that are regressed on, for some of the core's."""
         return rows
 
-    def statistics(self) -> ridge.Statistics:
+    def statistics(self) -> regression.Statistics:
         """The statistics of the core's regressors."""
         assert self.core is not None
         return self.core.statistics
 
     def penalty(self) -> float | None:
-        """The penalty, or None for that of `ridge.choose_penalty`."""
+        """The penalty, or None for that of `regression.choose_penalty`."""
         return None
 
     def solved(self) -> Weights:
@@ -76,7 +76,7 @@ class FittedRidge:
     def _solve(self) -> Weights:
         assert self.core is not None
         with fixed.full_precision(self.core.rows.device):
-            return ridge.head_weights(self.statistics(), self.penalty(), self.core.labels.ndim == 2)
+            return regression.head_weights(self.statistics(), self.penalty(), self.core.labels.ndim == 2)
 
     def scores(self, features: Any) -> Tensor:
         """[x / ‖x‖, log₂ ‖x‖] @ weightᵀ + bias."""
@@ -92,8 +92,8 @@ class FittedRidge:
             rows, labels = self.core.survivors()
             step = -(-len(rows) // self.most_left_out)
             rows, labels = self.regressors(rows[::step]), labels[::step]
-            left_out = ridge.leave_one_out(self.statistics(), rows, labels, self.penalty())
-            self._temperature = ridge.fit_temperature(*left_out)
+            left_out = regression.leave_one_out(self.statistics(), rows, labels, self.penalty())
+            self._temperature = regression.fit_temperature(*left_out)
         return self._temperature or 1.0
 
     def state(self) -> dict[str, Tensor]:

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from torch_unlearn.core import fixed
-from torch_unlearn.core.heads.base import FittedHead, Head
+from torch_unlearn.core.heads.head import FittedHead, Head
+from torch_unlearn.core.modes import untraced
 from torch_unlearn.core.pool import Pool, allocate, as_tensor
 from torch_unlearn.core.stored import StoredCore
-from torch_unlearn.core.tracing import untraced
 from torch_unlearn.errors import UnlearningError
 
 # A value further out than this many deviations would drown the rest of its row.

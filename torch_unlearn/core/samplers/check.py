@@ -11,8 +11,8 @@ from torch_unlearn.core.heads import Ridge
 from torch_unlearn.core.inputs import make_pool
 from torch_unlearn.core.labels import MULTICLASS, MULTILABEL
 from torch_unlearn.core.pool import Pool
-from torch_unlearn.core.samplers.base import Sampler, query, resolve
-from torch_unlearn.core.samplers.choice import choose_core
+from torch_unlearn.core.samplers.growth import grow
+from torch_unlearn.core.samplers.sampler import Sampler, query
 from torch_unlearn.core.tables import Columns, is_frame
 from torch_unlearn.errors import UnlearningError, some
 
@@ -42,7 +42,7 @@ def check_sampler(
     task = MULTILABEL if np.ndim(labels) == 2 else MULTICLASS
     features = Columns.first(features) if is_frame(features) else features
     pool, _ = make_pool(features, labels, None, None, torch.device("cpu"), subjects, task)
-    frozen = choose_core(resolve(sampler, len(pool), pool.subjects), pool, Ridge()).sampler
+    frozen = grow(sampler, pool, Ridge()).sampler
 
     def core_of(kept: NDArray[np.bool_]) -> set[int]:
         index = np.flatnonzero(kept)

@@ -1,6 +1,11 @@
-"""GeneralBBQ (Gentile, Wang and Zhang, 2022), in stages."""
+"""GeneralBBQ (Gentile, Wang and Zhang, 2022), in stages, for a first core and for one that grows.
+
+Law 1 holds because all that steers a stage, its size included, is a function of the rows queried before it.
+"""
 
 import dataclasses
+import math
+from collections import Counter
 from dataclasses import dataclass, field
 from numbers import Real
 from typing import Self
@@ -9,17 +14,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torch_unlearn.core.confidence import FOR_RIDGE
+from torch_unlearn.core.confidence import FEWEST_CALLS, FOR_RIDGE, MOSTLY_RIGHT
 from torch_unlearn.core.describe import OMIT_NONE
 from torch_unlearn.core.heads import Oracle, Ridge
 from torch_unlearn.core.heads.standardized import standardized_pool
 from torch_unlearn.core.limits import MAX_CORE
-from torch_unlearn.core.pool import Pool, turns
-from torch_unlearn.core.samplers.base import BySubject
-from torch_unlearn.core.samplers.example_stages import ExampleStages
-from torch_unlearn.core.samplers.rankers import Ranker, make_ranker
-from torch_unlearn.core.samplers.rare_labels import RareLabelRanker
-from torch_unlearn.core.samplers.subject_stages import Index, query_subjects, within_limits
+from torch_unlearn.core.pool import NO_POSITIONS, Index, Pool, turns
+from torch_unlearn.core.samplers.rankers import Ranker, RareLabelRanker, make_ranker
+from torch_unlearn.core.samplers.sampler import BySubject
+from torch_unlearn.core.samplers.stages import ExampleStages, query_subjects, within_limits
 from torch_unlearn.errors import UnlearningError
 
 STAGES = 16
@@ -28,6 +31,9 @@ SUBJECT_STAGES, FILLING_STAGES = 8, 4
 FIRST_STAGE_SHARE = 0.05
 # A core that sizes itself starts with about this many examples, and grows by this share a stage.
 START, GROWTH = 300, 0.2
+# A stored core grows in this many equal stages. One that sizes itself takes at least this many examples a stage, and
+# may end by these smaller numbers of close calls.
+EXTENSION_STAGES, EXTENSION_START, WINDOWS = 4, 25, (50, 100, 200)
 
 
 @dataclass(frozen=True)
@@ -86,43 +92,56 @@ class GeneralBBQ(BySubject):
         return dataclasses.replace(self, confidence=self.confidence or confidence) if self.sizes_itself else self
 
     def select(self, pool: Pool) -> Tensor:
-        return self.run_stages(pool, MAX_CORE).core if self.sizes_itself else super().select(pool)
+        return self.by_example(pool, NO_POSITIONS, MAX_CORE).core if self.sizes_itself else super().select(pool)
 
     def choose(self, pool: Pool, budget: int) -> Tensor:
-        return self.run_stages(pool, budget).core
+        return self.by_example(pool, NO_POSITIONS, budget).core
 
-    def run_stages(self, pool: Pool, most: int) -> ExampleStages:
-        """Query `most` examples. A core that sizes itself stops earlier, once the oracle is confident."""
+    def grow(self, pool: Pool, kept: Index) -> Index:
+        stages = (self.by_example if self.subjects is None else self._by_subject)(pool, kept, int(self.budget or 0))
+        return stages.core[len(kept) :].cpu().numpy()
+
+    def by_example(self, pool: Pool, kept: Index, most: int) -> ExampleStages:
+        """Grow a core to `most` examples. One that sizes itself stops earlier, once the oracle is confident."""
         shuffled = pool.shuffled(self.seed).cpu().numpy()
         is_open_ended = self.sizes_itself or self.confidence is not None
-        start = START if is_open_ended else int(most * FIRST_STAGE_SHARE)
-        first = torch.from_numpy(_first_stage(pool, shuffled, start)[:most]).to(pool.device)
+        if len(kept):
+            start = _with_new_classes(pool, kept, shuffled, most, np.zeros(len(pool), np.int64), 1)
+        else:
+            start = _first_stage(pool, shuffled, START if is_open_ended else int(most * FIRST_STAGE_SHARE))[:most]
+        first = torch.from_numpy(start).to(pool.device)
         stages = ExampleStages(self.ranker(pool, first), [first], shuffled)
-        if not is_open_ended:
-            for size in _stage_sizes(len(first), most, STAGES):
-                stages.query(size)
-            return stages
+        for size in () if is_open_ended else _stage_sizes(kept, len(start), most, STAGES):
+            stages.query(size)
+        is_enough = _extension_is_enough if len(kept) else ExampleStages.is_enough
         # Neither a stage's size nor the end depends on the size of the pool, which unused examples would change.
         while (count := len(stages.core)) < min(most, len(pool)):
-            if self.sizes_itself and stages.is_enough(self.confidence or FOR_RIDGE):
+            if self.sizes_itself and is_enough(stages, self.confidence or FOR_RIDGE):
                 break
-            stages.query(min(round(GROWTH * max(count, START)), most - count))
+            step = max(GROWTH * (count - len(start)), EXTENSION_START) if len(kept) else GROWTH * max(count, START)
+            stages.query(min(round(step), most - count))
         return stages
 
-    def choose_subjects(self, pool: Pool, budget: int, subjects: int) -> Tensor:
+    def _by_subject(self, pool: Pool, kept: Index, budget: int) -> ExampleStages:
         shuffled, owners = pool.shuffled(self.seed).cpu().numpy(), pool.shuffled_owners(self.seed)
-        by_owner = shuffled[np.argsort(owners[shuffled], kind="stable")]
-        first = within_limits(_first_stage(pool, by_owner, int(budget * FIRST_STAGE_SHARE)), owners, budget, subjects)
-        stages, stored = [torch.from_numpy(first).to(pool.device)], np.isin(owners, owners[first])
-        start = len(np.unique(owners[first]))
-        # Subjects arrive with about half of the budget. The other half goes to whoever owns the hardest examples.
-        each = max((budget - len(first)) // (2 * max(subjects - start, 1)), 1)
-        ranker = self.ranker(pool, stages[0])
-        query_subjects(ranker, stages, owners, by_owner, stored, _stage_sizes(start, subjects, SUBJECT_STAGES), each)
+        by_owner, subjects = shuffled[np.argsort(owners[shuffled], kind="stable")], int(self.subjects or 0)
+        if len(kept):
+            stored_first = by_owner[np.argsort(~np.isin(owners[by_owner], owners[kept]), kind="stable")]
+            start = _with_new_classes(pool, kept, stored_first, budget, owners, subjects)
+        else:
+            start = _first_stage(pool, by_owner, int(budget * FIRST_STAGE_SHARE))
+            start = within_limits(start, owners, budget, subjects)
+        stages, stored = [torch.from_numpy(start).to(pool.device)], np.isin(owners, owners[start])
+        people, room = len(np.unique(owners[start])), budget - len(start)
+        seats = min(subjects - people, room)
+        # Subjects arrive with about half of the room. The other half goes to whoever owns the hardest examples.
+        each = max(room // (2 * max(seats, 1)), 1)
+        ranker, counts = self.ranker(pool, stages[0]), _stage_sizes(kept, people, people + seats, SUBJECT_STAGES)
+        query_subjects(ranker, stages, owners, by_owner, stored, counts, each)
         filling = ExampleStages(ranker, stages, shuffled[stored[shuffled]])
-        for size in _stage_sizes(len(filling.core), budget, FILLING_STAGES):
+        for size in _stage_sizes(kept, len(filling.core), budget, FILLING_STAGES):
             filling.query(size)
-        return filling.core
+        return filling
 
     def ranker(self, pool: Pool, first: Tensor) -> Ranker:
         """What ranks the examples. A table's columns are scaled by the `first` queried ones."""
@@ -141,7 +160,49 @@ def _first_stage(pool: Pool, order: Index, size: int) -> Index:
     return order[early[np.argsort(turn[early], kind="stable")]]
 
 
-def _stage_sizes(start: int, end: int, stages: int) -> list[int]:
-    """Stages that grow a count by a constant factor, since the oracle changes fastest while the core is small."""
+def _stage_sizes(kept: Index, start: int, end: int, stages: int) -> list[int]:
+    """The stages from one count to another. They are equal where a core is `kept`.
+
+    A first core grows by a constant factor, since the oracle changes fastest while it is small.
+    """
+    if len(kept):
+        return [size for stage in range(EXTENSION_STAGES) if (size := (end - start + stage) // EXTENSION_STAGES) > 0]
     totals = {round(start * (end / start) ** (stage / stages)) for stage in range(stages + 1)}
     return [int(size) for size in np.diff(sorted(totals))]
+
+
+def _with_new_classes(pool: Pool, kept: Index, order: Index, budget: int, owners: Index, subjects: int) -> Index:
+    """A core and the first few positions in `order` of each class that it lacks, which the oracle could not ask for.
+
+    An example that is passed over changes nothing, so leaving it out of the pool changes nothing either.
+    """
+    labels = pool.labels.cpu().numpy()
+    if labels.ndim == 2:
+        # With several labels an example, the ranker favours the rare ones itself.
+        return kept
+    known, stored = np.unique(labels[kept]), set(owners[kept].tolist())
+    waiting = order[~np.isin(labels[order], known)].tolist()
+    taken: dict[int, int] = {}
+    sizes: Counter[int] = Counter()
+    # Each class gets one before any gets more: up to a quarter of what a class has in the core.
+    for most in (1, 2, len(kept) // (4 * len(known))):
+        for place in waiting:
+            label, owner = int(labels[place]), int(owners[place])
+            has_room = len(kept) + len(taken) < budget and (owner in stored or len(stored) < subjects)
+            if has_room and sizes[label] < most and place not in taken:
+                taken[place] = label
+                sizes[label] += 1
+                stored.add(owner)
+    return np.array([*kept, *taken], np.int64)
+
+
+def _extension_is_enough(stages: ExampleStages, confidence: float) -> bool:
+    """A first selection waits for more close calls than a small batch has. Fewer do, if they are better still."""
+    close, every = stages.tally.of_close_calls, stages.tally.of_all
+    spread = 2 * math.sqrt(confidence * (1 - confidence))
+    return (stages.stage > 0 and stages.is_enough(confidence)) or any(
+        int(close[-window:].sum()) / window >= confidence + spread * (window**-0.5 - FEWEST_CALLS**-0.5)
+        and int(every[-window:].sum()) >= MOSTLY_RIGHT * window
+        for window in WINDOWS
+        if window <= len(close)
+    )

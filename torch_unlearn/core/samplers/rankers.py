@@ -1,22 +1,26 @@
 """Margins and widths of a pool's rows under an oracle fitted to the rows queried so far.
 
-Law 1 needs both to be the same bits whatever other rows the pool holds.
+Law 1 needs both to be the same bits whatever other rows the pool holds. With several labels an example, a label's
+rarity is counted on the queried examples, and an example's lot comes from its id.
 """
 
 import math
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from torch_unlearn.core import fixed, ridge
-from torch_unlearn.core.heads.oracle import Oracle, fit_oracle
+from torch_unlearn.core import fixed, regression
+from torch_unlearn.core.heads.head import Oracle, fit_oracle
 from torch_unlearn.core.heads.ridge import Ridge
+from torch_unlearn.core.ids import mix
 from torch_unlearn.core.pool import BATCH, Pool, seating
-from torch_unlearn.core.samplers.rare_labels import RareLabelRanker
 from torch_unlearn.errors import UnlearningError
 
 _SLACK = 1.001
+# With several labels an example, a core that sizes itself stops when half of its labels have this many examples.
+ENOUGH_EXAMPLES = 500
 
 
 def top_gap(scores: Tensor) -> Tensor:
@@ -38,17 +42,17 @@ class RidgeRanker:
     def __init__(self, pool: Pool) -> None:
         self.pool = pool
         columns = pool.rows.shape[1]
-        self.statistics = ridge.Statistics(columns, int(pool.labels.max()) + 1, pool.device)
+        self.statistics = regression.Statistics(columns, int(pool.labels.max()) + 1, pool.device)
         self.stale = torch.full((len(pool.rows),), math.inf, dtype=torch.float64, device=pool.device)
         self.penalty = 0.0
 
     def learn(self, positions: Tensor) -> None:
         rows = self.pool.take(positions)
         self.statistics.add(rows, self.pool.labels[positions])
-        solution = ridge.solve(self.statistics)
+        solution = regression.solve(self.statistics)
         weight = torch.cat((solution.weight, solution.bias[None] / fixed.ONE))
         self.weight, self.weight_unit = fixed.to_grid(weight.T.contiguous(), 30)
-        self.whitener, self.whitener_unit = fixed.to_grid(ridge.whitener(solution), 30)
+        self.whitener, self.whitener_unit = fixed.to_grid(regression.whitener(solution), 30)
         # More rows only shrink a width. A penalty that falls by a factor r can widen it by √r.
         if solution.penalty < self.penalty:
             self.stale *= math.sqrt(self.penalty / solution.penalty)
@@ -120,6 +124,43 @@ class OracleRanker:
 
     def widths(self, index: Tensor) -> Tensor:
         return self._batched(index, self.predictor.widths).clamp_min_(1e-300)
+
+
+def has_enough(labels: Tensor) -> bool:
+    """Whether a core with these flags is large enough."""
+    counts = labels.sum(0).cpu().numpy()
+    return bool(counts.any() and np.median(counts[counts > 0]) >= ENOUGH_EXAMPLES)
+
+
+class RareLabelRanker:
+    """Priority sampling (Duffield, Lund and Thorup, 2007). A label weighs one over the root of its count in the core.
+
+    It stands in for an oracle: the margin is an example's lot over the weight of its labels, and every width is 1.
+    """
+
+    cap = math.inf
+
+    def __init__(self, pool: Pool, seed: int) -> None:
+        self.pool = pool
+        # Having no label counts as a label of its own.
+        self.flags = torch.cat((pool.labels, ~pool.labels.bool().any(1, keepdim=True)), 1)
+        lots = (mix(pool.hashes[pool.shard], seed) >> np.uint64(11)).astype(np.float64)
+        self.lots = torch.from_numpy(lots).to(pool.device)
+        self.counts = torch.ones(self.flags.shape[1], dtype=torch.float64, device=pool.device)
+
+    def learn(self, positions: Tensor) -> None:
+        self.counts += self.flags[positions].sum(0)
+
+    def margins(self, index: Tensor) -> Tensor:
+        # Integer weights have exact sums, whatever rows they are computed with.
+        weights = (2**30 / self.counts.sqrt()).round()
+        flags = self.flags[self.pool.shard]
+        return self.lots[index] / torch.cat([flags[part].double() @ weights for part in index.split(4096)])
+
+    def widths(self, index: Tensor) -> Tensor:
+        return torch.ones_like(index, dtype=torch.float64)
+
+    width_bounds = widths
 
 
 Ranker = RidgeRanker | OracleRanker | RareLabelRanker

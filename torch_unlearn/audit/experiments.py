@@ -1,4 +1,4 @@
-"""Accuracy against the number of people deleted, for the core and for a uniform sample of its size."""
+"""What deletions do to a core: its accuracy beside a uniform sample's, and the trace that selection leaves."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from torch_unlearn.audit.lab import Lab, Positions
-from torch_unlearn.core.samplers import Uniform
+from torch_unlearn.core.samplers.sampler import Uniform
 
 HELD_OUT = "held-out part of the surviving data"
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.2, 10_000
@@ -75,3 +75,36 @@ def _train_and_test(lab: Lab, core: Positions, held: Positions | None, classes: 
     totals, hits = (part.bincount(minlength=classes)[:classes].tolist() for part in (labels, labels[right]))
     per_class = [hit / total if total else None for hit, total in zip(hits, totals, strict=True)]
     return {"left": len(core), "overall": int(right.sum()) / len(right), "per_class": per_class, "tested": len(right)}
+
+
+def compare(stored: Positions, rerun: Positions) -> dict[str, Any]:
+    """Whether a stored core differs from the attacker's own selection, and in how many examples on each side."""
+    extra, missing = len(np.setdiff1d(stored, rerun)), len(np.setdiff1d(rerun, stored))
+    return {"differs": bool(extra or missing), "only_stored": extra, "only_rerun": missing}
+
+
+def measure_trace(lab: Lab, trials: int, random: np.random.Generator) -> dict[str, Any]:
+    """Erase one person at a time, and count how often selecting again on the survivors gives another core.
+
+    There are up to `trials` people from outside the core, under `never_used`, and as many from it, under `core`.
+    """
+    core = lab.fresh_core
+    groups = {
+        "never_used": random.permutation(lab.people_outside(core))[:trials],
+        "core": random.permutation(lab.people_in(core))[:trials],
+    }
+    found: dict[str, list[dict[str, Any]]] = {group: [] for group in groups}
+    with lab.progress_bar("Trace of selection", sum(map(len, groups.values()))) as bar:
+        for group, people in groups.items():
+            for request in people[:, None]:
+                survivors = lab.without(request)
+                found[group].append(compare(np.intersect1d(core, survivors), lab.select(survivors)))
+                bar.update()
+    return {
+        group: {
+            "trials": len(results),
+            "detected": sum(result["differs"] for result in results),
+            "only_stored": sum(result["only_stored"] for result in results) / max(len(results), 1),
+        }
+        for group, results in found.items()
+    }

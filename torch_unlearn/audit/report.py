@@ -12,15 +12,15 @@ from typing import Any
 
 import numpy as np
 
-from torch_unlearn.audit import curves, trace
+from torch_unlearn.audit import experiments
+from torch_unlearn.audit.attack import FEWEST_REFERENCES, measure_membership
 from torch_unlearn.audit.conclusion import conclude
-from torch_unlearn.audit.membership import FEWEST_REFERENCES, measure_membership
 from torch_unlearn.audit.page import render
-from torch_unlearn.audit.survivors import Survivors, read_survivors
-from torch_unlearn.checkpoint.opening import Build, Opened
-from torch_unlearn.checkpoint.restoring import Built, build_throwaway, restore_run
+from torch_unlearn.audit.simulations import Survivors, read_survivors
+from torch_unlearn.checkpoint.derived import verify_checkpoint
+from torch_unlearn.checkpoint.opened import Build, Opened
+from torch_unlearn.checkpoint.rebuild import Built, build_throwaway, restore_run
 from torch_unlearn.checkpoint.status import status
-from torch_unlearn.checkpoint.verify import verify_checkpoint
 from torch_unlearn.core.labels import count_classes
 from torch_unlearn.core.limits import check_count
 from torch_unlearn.core.receipt import Capacity
@@ -31,7 +31,7 @@ from torch_unlearn.files.checkpoints import load
 from torch_unlearn.files.disk import PathLike
 from torch_unlearn.files.documents import refuse_foreign, write_document
 from torch_unlearn.files.tensors import state_digest
-from torch_unlearn.requests.learner import CannotCompare
+from torch_unlearn.requests.protocols import CannotCompare
 
 _PROBE_STEPS, _NETWORK_STEPS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8), (0.4, 0.8)
 _PROBE_ROUNDS, _NETWORK_ROUNDS = 3, 1
@@ -199,13 +199,13 @@ def _experiments(survivors: Survivors, probe: bool, references: int, rounds: int
     found: dict[str, Any] = {"accuracy": None, "membership": None}
     # The curves and the attack read the score of an example's one class.
     if lab.labels.ndim == 1 and (lab.labels >= 0).all():
-        held = None if survivors.tested_on else curves.hold_out(lab, for_curves)
+        held = None if survivors.tested_on else experiments.hold_out(lab, for_curves)
         steps = _PROBE_STEPS if probe else _NETWORK_STEPS
-        accuracy = curves.measure_accuracy(lab, survivors.core, held, len(survivors.names), steps, for_curves)
-        found["accuracy"] = {"tested_on": survivors.tested_on or curves.HELD_OUT} | accuracy
+        accuracy = experiments.measure_accuracy(lab, survivors.core, held, len(survivors.names), steps, for_curves)
+        found["accuracy"] = {"tested_on": survivors.tested_on or experiments.HELD_OUT} | accuracy
         found["membership"] = measure_membership(lab, references, rounds, for_attack)
     found["trace"] = {
-        "checkpoint": trace.compare(survivors.core, lab.fresh_core),
-        "simulated": trace.measure_trace(lab, _TRACE_TRIALS, for_trace),
+        "checkpoint": experiments.compare(survivors.core, lab.fresh_core),
+        "simulated": experiments.measure_trace(lab, _TRACE_TRIALS, for_trace),
     }
     return found

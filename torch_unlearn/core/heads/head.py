@@ -1,18 +1,73 @@
-"""Regression oracles, and the head that any of them makes."""
+"""What a head is, the part of a classifier that predicts from the core, and the head that any oracle makes."""
 
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
 
-from torch_unlearn.core import fixed, ridge
+from torch_unlearn.core import fixed, regression
 from torch_unlearn.core.confidence import FOR_NON_LINEAR_HEADS
 from torch_unlearn.core.describe import describe
 from torch_unlearn.core.inputs import measure
 from torch_unlearn.core.limits import MAX_CORE
 from torch_unlearn.core.stored import StoredCore
 from torch_unlearn.errors import UnlearningError
+
+
+class FittedHead(Protocol):
+    """A head on one core. All that it holds is a function of the surviving core, to the bit."""
+
+    def remove(self, rows: Tensor, labels: Tensor) -> None:
+        """Forget these fixed-point rows, which have just left the core."""
+
+    def scores(self, features: Any) -> Tensor:
+        """(n, classes) scores of features."""
+
+    def temperature(self) -> float:
+        """The number to divide scores by, so that their softmax is calibrated."""
+
+    def state(self) -> dict[str, Tensor]:
+        """The tensors to save beside the core."""
+
+    def serving_state(self) -> dict[str, Tensor]:
+        """The tensors that predict without the core, `temperature` among them."""
+
+    def to(self, device: torch.device) -> None:
+        """Follow the core to another device."""
+
+
+@runtime_checkable
+class Head(Protocol):
+    """A way to predict from a core. It holds settings only, so classifiers may share one.
+
+    A config can name a head only if its methods have exactly these annotations.
+    """
+
+    @property
+    def state_keys(self) -> tuple[str, ...]:
+        """The keys of a fitted head's `state()`."""
+
+    @property
+    def max_core(self) -> int:
+        """The size at which a core that sizes itself must stop."""
+
+    @property
+    def confidence(self) -> float:
+        """How confident the oracle must be before a core that sizes itself is large enough for this head."""
+
+    def settings(self) -> dict[str, Any]:
+        """The entries that name this head in a saved state: `{"head": describe(self)}` for any new kind."""
+
+    def check_size(self, count: int) -> None:
+        """Refuse a core of `count` examples, if that is too many."""
+
+    def fit_core(self, core: StoredCore) -> FittedHead:
+        """The head on this core."""
+
+    def load(self, state: dict[str, Tensor], core: StoredCore | None) -> FittedHead:
+        """The head of a saved state. A serving state has no core."""
+
 
 _BLOCK = 4096
 
@@ -87,13 +142,13 @@ class FittedOracle:
         features, _ = measure(features, self.core.rows.shape[1] - fixed.EXTRA, self.core.rows.device)
         shape = (*features.shape[:-1], self.core.num_classes)
         if not self.core.slots:
-            return features.new_full(shape, 0.0 if self.core.labels.ndim == 1 else ridge.ABSENT)
+            return features.new_full(shape, 0.0 if self.core.labels.ndim == 1 else regression.ABSENT)
         self._fit = self._fit or fit_oracle(self.oracle, *self.core.survivors())
         blocks = features.reshape(-1, features.shape[-1]).split(_BLOCK)
         return torch.cat([self._all_classes(*self._fit, block.double()).float() for block in blocks]).reshape(shape)
 
     def _all_classes(self, predictor: Predictor, present: Tensor, features: Tensor) -> Tensor:
-        scores = features.new_full((len(features), self.core.num_classes), ridge.ABSENT)
+        scores = features.new_full((len(features), self.core.num_classes), regression.ABSENT)
         # A score of one label among several is positive where the label is likelier than not.
         border = 0.0 if self.core.labels.ndim == 1 else 0.5
         return scores.index_copy_(1, present, predictor.scores(features).to(scores.dtype) - border)
@@ -105,7 +160,7 @@ class FittedOracle:
             scores = self._all_classes(
                 *fit_oracle(self.oracle, rows[~held], labels[~held]), fixed.dequantize(rows[held])
             )
-            self._temperature = ridge.fit_temperature(scores.clamp_min(-1), labels[held])
+            self._temperature = regression.fit_temperature(scores.clamp_min(-1), labels[held])
         return self._temperature or 1.0
 
     def state(self) -> dict[str, Tensor]:

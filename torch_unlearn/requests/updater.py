@@ -5,17 +5,15 @@ from typing import Any
 
 from torch_unlearn.errors import UnlearningError, explain
 from torch_unlearn.files import checkpoints, disk, tracking
-from torch_unlearn.files.checkpoints import Model
-from torch_unlearn.files.exports import Graph, write_export
-from torch_unlearn.files.graphs import Inputs
+from torch_unlearn.files.checkpoints import Model, head_state
+from torch_unlearn.files.exports import Graph, Inputs, write_export
 from torch_unlearn.files.headers import read_header
-from torch_unlearn.files.heads import head_state
 from torch_unlearn.files.search import Search
 from torch_unlearn.ledger import index
 from torch_unlearn.ledger.index import EXPORT
-from torch_unlearn.requests.learner import Learner
 from torch_unlearn.requests.plan import Action, Means, Plan, Step
 from torch_unlearn.requests.probe import ProbeLearner, with_new_head
+from torch_unlearn.requests.protocols import Learner
 
 _TRAINING_STATE = ("callbacks", "optimizer_states", "lr_schedulers")
 

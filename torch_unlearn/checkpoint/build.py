@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from torch_unlearn.checkpoint.opening import Build
+from torch_unlearn.checkpoint.opened import Build
 from torch_unlearn.errors import UnlearningError, require
 from torch_unlearn.files.record import RunRecord
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from lightning.pytorch import LightningModule, Trainer
 
-from torch_unlearn.checkpoint.opening import Build, Opened
+from torch_unlearn.checkpoint.opened import Build, Opened
 from torch_unlearn.core.group import Group
 from torch_unlearn.data.seeding import isolated
 from torch_unlearn.errors import PendingError, UnlearningError

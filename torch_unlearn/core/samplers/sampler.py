@@ -1,4 +1,4 @@
-"""What a sampler is, how one is run, and the bases of those with a budget."""
+"""What a sampler is, how one is run, the bases of those with a budget, and the simplest of them, `Uniform`."""
 
 import dataclasses
 import math
@@ -8,6 +8,7 @@ from fractions import Fraction
 from numbers import Integral, Real
 from typing import Protocol, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,7 +16,7 @@ from torch_unlearn.core.describe import OMIT_NONE
 from torch_unlearn.core.fixed import full_precision
 from torch_unlearn.core.ids import Id, keys
 from torch_unlearn.core.limits import check_core, check_count
-from torch_unlearn.core.pool import Pool
+from torch_unlearn.core.pool import NO_POSITIONS, Index, Pool, turns
 from torch_unlearn.errors import UnlearningError
 
 
@@ -63,6 +64,12 @@ class Budgeted:
         """Exactly `budget` positions from a larger pool. With fewer, a pool kept whole would break law 1."""
         raise NotImplementedError
 
+    def grow(self, pool: Pool, kept: Index) -> Index:
+        """The positions that a resolved sampler adds to a core, whose own are `kept`. Its counts limit the whole."""
+        new = np.setdiff1d(np.arange(len(pool)), kept)
+        with_room = dataclasses.replace(self, budget=self.budget - len(kept))
+        return new[query(with_room, pool.part(new)).cpu().numpy()]
+
 
 @dataclass(frozen=True)
 class BySubject(Budgeted):
@@ -105,11 +112,7 @@ class BySubject(Budgeted):
         if frozen.budget <= frozen.subjects:
             return Budgeted.select(frozen, pool)
         # A small pool is not kept whole here: dropping unused subjects could make one small, which would break law 1.
-        return self.choose_subjects(pool, frozen.budget, frozen.subjects)
-
-    def choose_subjects(self, pool: Pool, budget: int, subjects: int) -> Tensor:
-        """At most `budget` positions of at most `subjects` subjects, and all of a pool that is within both."""
-        raise NotImplementedError
+        return torch.from_numpy(frozen.grow(pool, NO_POSITIONS))
 
 
 def _check_amount(amount: object, what: str) -> int | float:
@@ -145,3 +148,40 @@ def query(sampler: Sampler, pool: Pool) -> Tensor:
         raise UnlearningError(f"{type(sampler).__name__}.select must return integer positions below {len(pool):,}.")
     check_core(len(chosen))
     return chosen.long().unique()
+
+
+@dataclass(frozen=True)
+class Uniform(BySubject):
+    """A uniform sample: the examples whose ids have the smallest seeded hash.
+
+    With `subjects`, it takes the subjects with the smallest hash, who then give one example each in turn.
+
+    Args:
+        budget: The most examples in the core: a float is a share of the dataset, rounded up, and an int is a count.
+            By default 0.1, or with `subjects`, half of what that many average subjects own.
+        seed: Seeds the hash.
+        subjects: The most subjects in the core: a share, rounded down but at least one, or a count.
+
+    Raises:
+        UnlearningError: If a setting is out of range or, at selection, `subjects` is set and the data has none.
+
+    Example:
+        >>> CoreSetClassifier(Uniform(budget=0.05, subjects=0.15)).fit(features, labels, subjects=owners)
+    """
+
+    def __post_init__(self) -> None:
+        if self.budget is None and self.subjects is None:
+            object.__setattr__(self, "budget", Budgeted.budget)
+        super().__post_init__()
+
+    def choose(self, pool: Pool, budget: int) -> Tensor:
+        return pool.shuffled(self.seed)[:budget]
+
+    def grow(self, pool: Pool, kept: Index) -> Index:
+        if self.subjects is None:
+            return super().grow(pool, kept)
+        owners, shuffled = pool.shuffled_owners(self.seed), pool.shuffled(self.seed).cpu().numpy()
+        stored, room = np.unique(owners[kept]), int(self.budget or 0) - len(kept)
+        joining = np.setdiff1d(owners, stored)[: min(int(self.subjects) - len(stored), room)]
+        theirs = shuffled[~np.isin(shuffled, kept) & np.isin(owners[shuffled], np.union1d(stored, joining))]
+        return theirs[np.lexsort((np.isin(owners[theirs], stored), turns(owners[theirs])))[:room]]
