@@ -39,8 +39,8 @@ if TYPE_CHECKING:
     from torch_unlearn.errors import UnlearningError as UnlearningError
     from torch_unlearn.lightning.callback import SelectiveSampling as SelectiveSampling
     from torch_unlearn.lightning.datamodule import UnlearningDataModule as UnlearningDataModule
-    from torch_unlearn.lightning.networks import ImageClassifier as ImageClassifier
-    from torch_unlearn.lightning.probe import LinearProbe as LinearProbe
+    from torch_unlearn.lightning.image_classifier import ImageClassifier as ImageClassifier
+    from torch_unlearn.lightning.linear_probe import LinearProbe as LinearProbe
     from torch_unlearn.planning.budgets import plan_budgets as plan_budgets
 
 # Names load on first use, so that the classifier does not wait for Lightning, nor `--help` for torch.
@@ -70,8 +70,8 @@ _MODULES = {
     "errors": ["PendingError", "UnlearningError"],
     "lightning.callback": ["SelectiveSampling"],
     "lightning.datamodule": ["UnlearningDataModule"],
-    "lightning.networks": ["ImageClassifier"],
-    "lightning.probe": ["LinearProbe"],
+    "lightning.image_classifier": ["ImageClassifier"],
+    "lightning.linear_probe": ["LinearProbe"],
     "planning.budgets": ["plan_budgets"],
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}

@@ -323,7 +323,7 @@ def test_a_strong_signal_and_a_pending_request_are_alerts(probe):
 
 def test_a_hundred_classes_fold_away_and_the_command_runs(tmp_path, monkeypatch, capsys):
     run = train(tmp_path, Blobs(400, classes=100), lambda: LinearProbe(None, 100), erase=False)
-    monkeypatch.setattr("torch_unlearn.checkpoint.build.from_function", lambda name: run.build)
+    monkeypatch.setattr("torch_unlearn.checkpoint.builders.from_function", lambda name: run.build)
     arguments = ["--build", "run.py:build", "--output", str(tmp_path / "a.html"), "--references", "4", "--json"]
     capsys.readouterr()
     assert main(["audit", str(run.path), *arguments]) == 0
@@ -418,6 +418,7 @@ def test_progress_shows_on_a_terminal_unless_it_is_turned_off(people, tmp_path, 
 
 KILLED = """
 import gc, os, runpy, sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 tests, folder = runpy.run_path(sys.argv[1]), Path(sys.argv[2])
 gc.freeze()
@@ -426,7 +427,8 @@ before, ends = tests["contents"](folder), iter(range(3))
 
 def die(self):
     if next(ends, None) is None:
-        os._exit(7 if tests["contents"](folder) == before else 8)
+        # Another thread sees the files as they are.
+        os._exit(7 if ThreadPoolExecutor().submit(tests["contents"], folder).result() == before else 8)
 
 tests["Network"].on_train_end = die
 tests["audit_checkpoint"](run.path, run.build, folder / "a.html")

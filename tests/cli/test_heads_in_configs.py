@@ -6,8 +6,8 @@ import pytest
 
 import torch_unlearn
 from tests import helpers as h
-from torch_unlearn.checkpoint.build import from_config
-from torch_unlearn.lightning.sampling import sampling_of
+from torch_unlearn.checkpoint.builders import from_config
+from torch_unlearn.lightning.callback import sampling_of
 
 
 @pytest.mark.parametrize("name", ["Ridge", "RandomFeatures", "KernelRidge"])

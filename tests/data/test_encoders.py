@@ -19,7 +19,7 @@ from tests import helpers as h
 from torch_unlearn import ImageClassifier, LinearProbe, PretrainedEncoder, UnlearningDataModule, UnlearningError
 from torch_unlearn.data.encoders import encode, prepare
 from torch_unlearn.data.pixels import image_tensor
-from torch_unlearn.lightning.repeatable import rewind, starting_point
+from torch_unlearn.lightning.weights import rewind, starting_point
 
 CPU = torch.device("cpu")
 
@@ -56,12 +56,21 @@ def test_preprocessing_is_torchvisions_own():
 
 
 @pytest.mark.parametrize("side", [32, 48])
-def test_input_is_normalised_once_whatever_its_company(side):
-    encoder, plain = tiny(size=32), image_tensor(photo(side, side))
-    forms = torch.stack([plain, (plain - encoder.mean) / encoder.std, plain * 255])
-    expected = encoder(plain[None]).expand(3, -1)
-    assert torch.allclose(encoder(forms), expected, atol=1e-5)
-    assert torch.allclose(encoder(torch.stack([prepare(encoder, form) for form in forms])), expected, atol=1e-5)
+@pytest.mark.parametrize("values", ["0-1", "0-255", "normalized"])
+def test_floats_have_the_declared_range_however_dark_and_are_normalised_once(side, values):
+    usual, encoder = tiny(size=32), tiny(size=32, values=values)
+    encoder.load_state_dict(usual.state_dict())
+    plain = image_tensor(image := photo(side, side))
+    plain = torch.stack([plain, plain / 20])
+    forms = {"0-1": plain, "0-255": plain * 255, "normalized": (plain - usual.mean) / usual.std}
+    expected = usual(plain)
+    assert torch.allclose(encoder(forms[values]), expected, atol=1e-5)
+    assert torch.allclose(encoder(torch.stack([prepare(encoder, one) for one in forms[values]])), expected, atol=1e-5)
+    for typed in (image, (255 * plain[0]).round().byte()):
+        assert torch.allclose(encoder(prepare(encoder, typed)[None]), usual(prepare(usual, typed)[None]), atol=1e-5)
+    if values != "0-1":
+        with pytest.raises(UnlearningError, match="`values`"):
+            usual(forms[values])
 
 
 def test_weights_of_format_1_bring_their_preprocessing_back():

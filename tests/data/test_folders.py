@@ -21,30 +21,48 @@ RAMP = np.tile(np.linspace(0, 1, 32), (16, 1))
 GREY = Image.fromarray((255 * RAMP).round().astype(np.uint8))
 
 
-def error_of_only_photo():
-    ((image, _),) = ImageFolder("photos")
+def error_of_only_photo(**options):
+    ((image, _),) = ImageFolder("photos", **options)
     assert image.mode == "RGB"
     return np.abs(np.asarray(image) - 255 * RAMP[..., None]).max()
 
 
 @pytest.mark.parametrize(
-    ("name", "values"),
+    ("name", "values", "white"),
     [
-        ("8.png", (255 * RAMP).astype(np.uint16)),
-        ("12.png", (4095 * RAMP).astype(np.uint16)),
-        ("16.png", (65535 * RAMP).astype(np.uint16)),
-        ("16.pgm", (65535 * RAMP).astype(np.uint16)),
-        ("16.tif", (65535 * RAMP).astype(">u2")),
-        ("32.tif", (2**30 * RAMP).astype(np.int32)),
-        ("signed.tif", (3000 * RAMP - 1000).astype(np.int32)),
-        ("float.tif", RAMP.astype(np.float32)),
-        ("holes.tif", np.where(RAMP == 0, np.nan, 7.5 * RAMP).astype(np.float32)),
+        ("8.png", (255 * RAMP).astype(np.uint16), 255),
+        ("12.png", (4095 * RAMP).astype(np.uint16), 4095),
+        ("16.png", (65535 * RAMP).astype(np.uint16), None),
+        ("16.pgm", (65535 * RAMP).astype(np.uint16), None),
+        ("16.tif", (65535 * RAMP).astype(">u2"), None),
+        ("32.tif", (2**30 * RAMP).astype(np.int32), 2**30),
+        ("float.tif", RAMP.astype(np.float32), None),
+        ("bright.tif", (7.5 * RAMP).astype(np.float32), 7.5),
     ],
 )
-def test_a_deep_image_keeps_its_picture(name, values):
+def test_a_deep_image_keeps_its_picture(name, values, white):
     Path("photos/a").mkdir(parents=True)
     Image.fromarray(values).save(f"photos/a/{name}")
-    assert error_of_only_photo() < 1.5
+    assert error_of_only_photo(white=white) < 1.5
+
+
+def test_no_pixel_changes_how_the_others_are_read():
+    Path("scans/a").mkdir(parents=True)
+    for peak in (255, 4095, 65535):
+        Image.fromarray(np.array([[200, peak]], np.uint16)).save(f"scans/a/{peak}.png")
+    assert [image.getpixel((0, 0)) for image, _ in ImageFolder("scans")] == [(0, 0, 0)] * 3
+    twelve_bits = ImageFolder("scans", white=4095)
+    assert [twelve_bits[index][0].getpixel((0, 0)) for index in (0, 1)] == [(12, 12, 12)] * 2
+    with pytest.raises(UnlearningError, match=r"65535\.png.*`white`"):
+        twelve_bits[2]
+
+
+@pytest.mark.parametrize("values", [(3000 * RAMP - 1000).astype(np.int32), np.full_like(RAMP, np.nan, np.float32)])
+def test_values_that_are_no_grey_are_refused(values):
+    Path("photos/a").mkdir(parents=True)
+    Image.fromarray(values).save("photos/a/0.tif")
+    with pytest.raises(UnlearningError, match="`white`"):
+        error_of_only_photo()
 
 
 @pytest.mark.parametrize("name", ["a.jp2", "a.JPE", "a.tga", "a.pcx", "a.sgi", "a.webp", "a.HEIC", "no_suffix"])

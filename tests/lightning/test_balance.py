@@ -1,5 +1,7 @@
 """`balance=True`, and the weighted sampler that it stands in for."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -8,9 +10,10 @@ from hypothesis import strategies as st
 from torch.utils.data import RandomSampler, TensorDataset, WeightedRandomSampler
 
 from tests import helpers as h
-from torch_unlearn import Uniform, UnlearningDataModule, UnlearningError, unlearn_checkpoint
+from tests.lightning import kit
+from torch_unlearn import Uniform, UnlearningDataModule, UnlearningError, unlearn_checkpoint, verify_checkpoint
 from torch_unlearn.core.ids import id_hashes, mix
-from torch_unlearn.data.batches import balanced_draws
+from torch_unlearn.data.batches import PerClassBatchSampler, balanced_draws
 
 INPUTS = h.blobs()[0]
 LABELS = torch.tensor([0] * 7 + [1] * 2 + [2]).repeat(12)
@@ -76,5 +79,40 @@ def test_a_sampler_that_does_not_weigh_classes_is_refused(sampler, message):
 
 
 def test_targets_that_are_no_classes_cannot_be_balanced():
-    with pytest.raises(UnlearningError, match="needs one class for each example"):
+    with pytest.raises(UnlearningError, match="need one class an example"):
         h.fit(h.Net(), TensorDataset(INPUTS, INPUTS[:, 0]), options={"sampler": Uniform(60)}, balance=True)
+
+
+class Labels(h.Net):
+    def training_step(self, batch, batch_idx):
+        self.seen.append(batch)
+        return self(batch[0]).square().mean()
+
+
+PEOPLE = [(row, f"person{min(index // 5, 21):02}") for index, row in enumerate(h.blobs()[0])]
+
+
+def test_per_class_draws_that_many_of_each_class_in_a_batch_and_forgets_exactly():
+    options = {"rows": PEOPLE, "per_class": 2, "options": {"sampler": Uniform(60, subjects=14)}}
+    _, model, data = kit.train(build := kit.builder(Labels, subjects=[name for _, name in PEOPLE], **options))
+    assert data.unlearn(subjects=data.queried_subjects[0]).retrained and verify_checkpoint(kit.PATH, build)
+    core = h.blobs()[0][data.queried_indices]
+    assert len(model.seen) == 2 * -(-len(core) // 8)
+    for inputs, labels in model.seen:
+        assert labels.unique(return_counts=True)[1].tolist() == [2] * 4 and len(inputs.unique(dim=0)) == 8
+        assert (inputs[:, None] == core).all(2).any(1).all()
+    assert len(torch.cat([labels for _, labels in model.seen]).unique()) == 13
+    # A fresh fit numbers the classes otherwise, which changes no batch.
+    assert h.same(model, kit.fresh(data.queried_ids, Labels, rows=PEOPLE, per_class=2, options={"budget": 60}))
+
+
+def test_ranks_get_equal_numbers_of_whole_batches_and_small_classes_repeat():
+    batches = type("Nine", (), {"hashes": np.arange(9, dtype=np.uint64), "seed": 0, "__len__": lambda _: 9})()
+    labels = np.array([0, 1, 1, 1, 1, 2, 2, 2, 2])
+    groups = [SimpleNamespace(size=2, rank=rank) for rank in (0, 1)]
+    first, second = (list(PerClassBatchSampler(batches, 64, group, 0, labels, 2)) for group in groups)
+    assert len(first) == len(second) == 1 and sorted(labels[first[0].slots]) == [0, 0, 1, 1, 2, 2]
+    assert {*first[0].slots, *second[0].slots} == set(range(9))
+    assert sorted(first[0].repeats[np.array(first[0].slots) == 0]) == [0, 1]
+    with pytest.raises(UnlearningError, match="no multiple of per_class"):
+        UnlearningDataModule(PEOPLE, batch_size=8, per_class=3)

@@ -1,6 +1,7 @@
 """Every private attribute that the library uses, against the installed Lightning and torch."""
 
 import ast
+import contextlib
 import copy
 import inspect
 from datetime import timedelta
@@ -92,6 +93,34 @@ def test_validation_metrics():
     watch = LambdaCallback(on_validation_end=lambda trainer, _: names.append(_compat.validation_metrics(trainer)))
     plain(watch).fit(h.Net(), LOADER, LOADER)
     assert names == [{"val_loss"}, {"val_loss"}]
+
+
+def test_validation_loaders_and_around_validation():
+    class Own(h.Net):
+        def val_dataloader(self):
+            return LOADER
+
+        def on_validation_end(self):
+            events.append("hook")
+
+    @contextlib.contextmanager
+    def block():
+        events.append(_compat.validation_loaders(trainer))
+        yield
+        events.append("after")
+
+    trainer, events = plain(num_sanity_val_steps=0), []
+    with _compat.around_validation(trainer, block):
+        trainer.fit(Own(), LOADER)
+    assert events == [LOADER, "hook", "after"] and "run" not in vars(trainer.fit_loop.epoch_loop.val_loop)
+
+
+def test_refuse_other_lightning():
+    import pytorch_lightning
+
+    _compat.refuse_other_lightning(plain(), h.Net())
+    with pytest.raises(UnlearningError, match="Replace"):
+        _compat.refuse_other_lightning(pytorch_lightning.Callback())
 
 
 def test_continue_batches():

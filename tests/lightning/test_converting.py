@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from functools import partial
 
 import lightning.pytorch as L
 import pytest
@@ -17,6 +18,7 @@ from torch_unlearn import (
     SelectiveSampling,
     UnlearningDataModule,
     UnlearningError,
+    export_checkpoint,
     unlearn_checkpoint,
     verify_checkpoint,
 )
@@ -120,7 +122,7 @@ def test_every_validation_set_steers_and_every_loader_leaves_erased_people_out()
 
     trainer, model, data = build()
     trainer.fit(model, data)
-    assert len(data.run.current.validation.ids) == 20 + 12
+    assert len(data.run.record.validation.ids) == 20 + 12
     assert data.unlearn(subjects=["ann"]).retrained
     validation, (plain, collated) = data.val_dataloader(), data.test_dataloader()
     assert [len(labels) for _, labels in validation["abroad"]] == [4, 3]
@@ -134,7 +136,7 @@ def test_every_validation_set_steers_and_every_loader_leaves_erased_people_out()
 def test_one_validation_set_may_lose_all_its_examples():
     trainer = h.trainer(callbacks=[ModelCheckpoint(monitor="val_loss/dataloader_idx_0")])
     trainer.fit(Net(), data := convert(Own(), subjects="owners"))
-    assert data.unlearn(subjects=["ann", "bob"]).done and len(data.run.current.validation.ids) == 20
+    assert data.unlearn(subjects=["ann", "bob"]).done and len(data.run.record.validation.ids) == 20
 
 
 @pytest.mark.parametrize("make", [lambda: LinearProbe(torch.nn.Flatten()), lambda: ImageClassifier(3, channels=1)])
@@ -278,3 +280,123 @@ def test_build_may_return_a_compiled_model():
     survivors = data.queried_indices[1:]
     fresh = h.fit(Plain(), [ROWS[index] for index in survivors], "fresh", ids=survivors)[1]
     assert h.same(h.weights("run/model.ckpt"), fresh)
+
+
+class Template(L.LightningDataModule):
+    """Laid out as project templates are: saved arguments, two joined datasets split three ways, and empty hooks."""
+
+    def __init__(self, sizes=(100, 12, 8), batch_size=8):
+        super().__init__()
+        self.save_hyperparameters(logger=False)
+        self.classes, self.name, self.noise = ["cat", "dog", "eel"], "pets", torch.Generator().manual_seed(1)
+
+    def setup(self, stage):
+        first, second = td.TensorDataset(*ROWS[:90]), td.TensorDataset(*ROWS[90:])
+        first.owners, second.owners = OWNERS[:90], OWNERS[90:]
+        self.whole = first + second
+        parts = td.random_split(self.whole, self.hparams.sizes, torch.Generator().manual_seed(7))
+        self.data_train, self.data_val, self.data_test = parts
+        self.splits_by_name = {"train": self.data_train, "val": self.data_val}
+
+    def train_dataloader(self):
+        return DataLoader(self.data_train, self.hparams.batch_size, shuffle=True)
+
+    def val_dataloader(self):
+        return DataLoader(self.data_val, self.hparams.batch_size)
+
+    def test_dataloader(self):
+        return DataLoader(self.data_test, self.hparams.batch_size)
+
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        return batch[0] + self.trainer.training * torch.randn(batch[0].shape, generator=self.noise), batch[1]
+
+    def state_dict(self):
+        return {}
+
+
+class Configured(L.LightningModule):
+    """Its network and its optimizer are arguments, which it saves, and it compiles the network in `setup`."""
+
+    def __init__(self, net, optimizer, compile):
+        super().__init__()
+        self.save_hyperparameters(logger=False)
+        self.net = net
+
+    def setup(self, stage):
+        if self.hparams.compile and stage == "fit":
+            self.net = torch.compile(self.net, backend="eager")
+
+    def forward(self, inputs):
+        return self.net(inputs)
+
+    training_step, validation_step = Plain.training_step, h.Net.validation_step
+    test_step = validation_step
+
+    def configure_optimizers(self):
+        return self.hparams.optimizer(params=self.trainer.model.parameters())
+
+
+@pytest.mark.parametrize(("subjects", "compile"), [(OWNERS, False), ("owners", True)])
+def test_a_project_from_a_template_needs_only_the_three_lines(subjects, compile):
+    def build():
+        model = Configured(h.Net().layers, partial(torch.optim.Adam, lr=0.05), compile)
+        saver = ModelCheckpoint("run", "epoch_{epoch}", monitor="val_loss", save_last=True)
+        return h.trainer(callbacks=[saver]), model, convert(Template(), subjects=subjects)
+
+    trainer, model, data = build()
+    trainer.fit(model, data)
+    trainer.test(model, data, ckpt_path=trainer.checkpoint_callback.best_model_path)
+    export_checkpoint("run/last.ckpt", "run/model.pt2", build)
+    assert data.unlearn(subjects=data.queried_subjects[0]).done and verify_checkpoint("run/last.ckpt", build)
+    assert unlearn_checkpoint("run/last.ckpt", subjects=data.queried_subjects[0], build=build).retrained
+    assert verify_checkpoint("run/last.ckpt", build)
+    assert torch.load("run/last.ckpt", weights_only=True)["hyper_parameters"] == {"compile": compile}
+    assert data.source.dataset_ids.subjects == [OWNERS[index] for index in data.data_train.indices]
+
+
+def test_the_projects_own_names_give_its_own_values_and_during_a_fit_the_core():
+    class Looks(h.Net):
+        def on_train_epoch_end(self):
+            own = self.trainer.datamodule
+            sets = own.data_train, own.whole, own.splits_by_name["train"], own.own.train_dataloader().dataset
+            self.found = [sorted(float(row[0][0]) for row in dataset) for dataset in sets]
+            self.about = own.classes, own.name, own.hparams.batch_size, len(own.data_val), own.data_train.indices
+
+    h.trainer().fit(model := Looks(), data := convert(Template(), subjects=OWNERS))
+    data.unlearn(data.queried_indices[0])
+    core = [data.data_train.indices[index] for index in data.queried_indices]
+    assert len(core) == 23 and model.found == [sorted(ROWS.tensors[0][core, 0].tolist())] * 4
+    assert model.about == (["cat", "dog", "eel"], "pets", 8, 12, core) and len(data.data_train) == 100
+
+
+def test_a_name_for_what_the_training_loader_wraps_cannot_be_read_in_a_fit():
+    class Wraps(Template):
+        def train_dataloader(self):
+            return DataLoader(h.Watched(self.data_train), 8)
+
+    class Looks(h.Net):
+        def on_train_start(self):
+            self.validation_rows = list(self.trainer.datamodule.data_val)
+            self.bank = list(self.trainer.datamodule.data_train)
+
+    with pytest.raises(UnlearningError, match=r"Read trainer\.datamodule\.train_dataset"):
+        h.trainer().fit(model := Looks(), convert(Wraps()))
+    assert len(model.validation_rows) == 12
+
+
+def test_a_subclass_gets_its_own_state_back_for_a_retraining():
+    class Counting(UnlearningDataModule):
+        def __init__(self, *arguments, **options):
+            super().__init__(*arguments, batch_size=8, **options)
+            self.earlier, self.file = [], open(__file__)  # noqa: PTH123, SIM115
+
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            self.earlier.append(batch[0].mean())
+            return batch[0] + sum(self.earlier), batch[1]
+
+    h.trainer().fit(model := h.Net(), data := Counting(ROWS))
+    data.unlearn(data.queried_indices[0])
+    left = data.queried_indices
+    h.trainer("fresh").fit(fresh := h.Net(), other := Counting([ROWS[index] for index in left], ids=left))
+    assert h.same(model, fresh) and len(data.earlier) == 6
+    data.file.close(), other.file.close()

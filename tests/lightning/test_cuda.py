@@ -7,7 +7,7 @@ from tests import helpers as h
 from torch_unlearn import ImageClassifier, UnlearningDataModule, UnlearningError, verify_checkpoint
 from torch_unlearn.core import modes
 from torch_unlearn.data.encoders import encode
-from torch_unlearn.lightning.networks import small_cnn
+from torch_unlearn.lightning.image_classifier import small_cnn
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 GPU = {"accelerator": "cuda", "devices": 1}
@@ -32,7 +32,7 @@ def test_the_small_cnn_retrains_to_the_bit_by_default(side):
     trainer.save_checkpoint("run/model.ckpt")
     data.unlearn(data.queried_indices[0])
     assert verify_checkpoint("run/model.ckpt", build)
-    assert data.run.current.conditions["deterministic"] is True and not torch.are_deterministic_algorithms_enabled()
+    assert data.run.record.conditions["deterministic"] is True and not torch.are_deterministic_algorithms_enabled()
 
 
 def test_a_probe_and_its_file_equal_a_fresh_fit_after_a_request():
@@ -77,7 +77,7 @@ def test_an_operation_without_a_deterministic_kernel_trains_only_once_that_is_tu
         trainer, data = h.trainer(**GPU), UnlearningDataModule(images)
         trainer.callbacks[0].deterministic = deterministic
         trainer.fit(ImageClassifier(3, backbone, channels=1), data)
-        return data.run.current.conditions
+        return data.run.record.conditions
 
     images = TensorDataset(torch.rand(48, 1, 12, 12), torch.arange(48) % 3)
     with pytest.raises(RuntimeError, match=r"SelectiveSampling\(deterministic=False\)"):

@@ -9,7 +9,7 @@ from tests import helpers as h
 from tests.lightning import checkpoint_ranks as ranks
 from torch_unlearn import UnlearningDataModule, UnlearningError, verify_checkpoint
 from torch_unlearn.checkpoint.opened import Opened
-from torch_unlearn.lightning.repeatable import check_schedule
+from torch_unlearn.lightning.network_run import check_schedule
 
 
 def test_python_and_the_command_retrain_and_verify_with_the_runs_ranks():

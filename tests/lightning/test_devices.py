@@ -13,7 +13,7 @@ from tests.lightning import mac
 from torch_unlearn import CoreSetClassifier, ImageClassifier, LinearProbe, UnlearningDataModule, verify_checkpoint
 from torch_unlearn.core import modes
 from torch_unlearn.data.seeding import isolated
-from torch_unlearn.lightning import repeatable
+from torch_unlearn.lightning import network_run
 
 AUTO, CUDA = {"accelerator": "auto"}, torch.device("cuda")
 
@@ -60,7 +60,7 @@ def test_a_network_trains_forgets_and_verifies_on_a_mac():
         trainer.fit(model, data)
         trainer.save_checkpoint("run/model.ckpt")
         assert data.unlearn(data.queried_indices[0]).retrained and verify_checkpoint("run/model.ckpt", build)
-    assert "cross_entropy" in device.calls and data.run.current.conditions["device"].startswith("mps")
+    assert "cross_entropy" in device.calls and data.run.record.conditions["device"].startswith("mps")
 
 
 def test_the_classifier_takes_features_from_a_macs_gpu():
@@ -127,7 +127,7 @@ def test_a_fit_on_cuda_is_deterministic_unless_that_is_turned_off(wanted, given,
     trainer = h.trainer(deterministic=given)
     trainer.callbacks[0].deterministic = wanted
     monkeypatch.setattr(type(trainer.strategy), "root_device", CUDA)
-    before, recorded = modes.switches(), repeatable.conditions(trainer, UnlearningDataModule(h.vectors()))
+    before, recorded = modes.switches(), network_run.conditions(trainer, UnlearningDataModule(h.vectors()))
     after = modes.switches()
     torch.use_deterministic_algorithms(False)
     assert (recorded["deterministic"], recorded["benchmark"], recorded["tf32_matmul"]) == (expected, not wanted, True)
@@ -135,14 +135,14 @@ def test_a_fit_on_cuda_is_deterministic_unless_that_is_turned_off(wanted, given,
 
 
 def test_the_kernels_last_as_long_as_a_fit_and_torchs_refusal_gets_a_remedy(fast_kernels, monkeypatch):
-    class Unrepeatable(h.Net):
+    class Unnetwork_run(h.Net):
         def training_step(self, batch, batch_idx):
             torch.zeros(2).put_(torch.tensor([0]), torch.ones(1))
 
-    h.fit(Unrepeatable(), root="cpu")
-    monkeypatch.setattr(repeatable, "training_kernels", lambda _: modes.deterministic_kernels())
+    h.fit(Unnetwork_run(), root="cpu")
+    monkeypatch.setattr(network_run, "training_kernels", lambda _: modes.deterministic_kernels())
     with pytest.raises(RuntimeError, match=r"SelectiveSampling\(deterministic=False\)"):
-        h.fit(Unrepeatable(), root="refused")
+        h.fit(Unnetwork_run(), root="refused")
     assert modes.switches() == fast_kernels
     h.fit(h.Net())
     assert modes.switches() == fast_kernels

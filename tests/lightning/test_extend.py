@@ -239,7 +239,7 @@ def test_a_new_class_arrives_in_another_folder(make_model):
     shutil.move(Path(h.photos("other", ("a", "b", "cat"), seed=1), "cat"), "second/cat")
     _, model, data = h.saved(make_model(), dataset=ImageFolder("first"), budget=0.5)
     data.extend(ImageFolder("second"))
-    assert data.class_counts[2] == 4 and data.run.current.manifest.classes == ["dog", "eel", "cat"]
+    assert data.class_counts[2] == 4 and data.run.record.manifest.classes == ["dog", "eel", "cat"]
     assert data.unlearn(ids=data.queried_ids[0]).done and model(torch.rand(1, 3, 12, 12)).shape == (1, 3)
 
 

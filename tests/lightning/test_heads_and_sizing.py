@@ -106,7 +106,7 @@ def test_a_network_gets_a_larger_core_than_a_probe(caplog, monkeypatch):
     with caplog.at_level(logging.INFO, selection.log.name):
         probe, network = (h.fit(model, root=root, **options)[2] for model, root in ((None, "a"), (h.Net(), "b")))
     assert set(probe.queried_ids) < set(network.queried_ids) < set(range(4000))
-    assert network.run.current.manifest.sampler["budget"] == len(network.queried_ids)
+    assert network.run.record.manifest.sampler["budget"] == len(network.queried_ids)
     assert caplog.text.count("the oracle is confident") == 2
 
 

@@ -6,7 +6,7 @@ from torch.utils.data import TensorDataset
 
 from tests import helpers as h
 from torch_unlearn import ImageClassifier, UnlearningError
-from torch_unlearn.lightning.networks import small_cnn
+from torch_unlearn.lightning.image_classifier import small_cnn
 
 
 @pytest.mark.parametrize("sides", [(4, 4), (1, 2), (7, 12)])

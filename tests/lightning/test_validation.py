@@ -1,11 +1,13 @@
-"""Validation and test examples have owners too, and those that steer a fit count as used."""
+"""Validation and test examples have owners too, and those that a fit reads count as used."""
 
 from datetime import timedelta
 from pathlib import Path
 
 import pytest
 import torch
+from lightning.pytorch import LightningModule
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from torch.optim.swa_utils import update_bn
 from torch.utils.data import DataLoader
 
 from tests import helpers as h
@@ -26,7 +28,42 @@ class Plateau(h.Net):
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "monitor": self.monitor}}
 
 
+class LearnsInValidation(h.Net):
+    def validation_step(self, batch, batch_idx):
+        self.layers.train()
+        super().validation_step(batch, batch_idx)
+
+
+class KeepsItsBest(h.Net):
+    lowest = float("inf")
+
+    def validation_step(self, batch, batch_idx):
+        loss = torch.nn.functional.cross_entropy(self(batch[0]), batch[1])
+        if batch_idx == 0 and loss < self.lowest and not self.trainer.sanity_checking:
+            self.lowest, self.best = loss, h.copy_state(self)
+
+    def on_train_end(self):
+        self.load_state_dict(self.best)
+
+
+class StopsItself(h.Net):
+    def on_validation_end(self):
+        self.trainer.should_stop = self.current_epoch == 1
+
+
+class Calibrates(h.Net):
+    """It has no validation loop, and reads the loader itself."""
+
+    validation_step = LightningModule.validation_step
+
+    def on_train_end(self):
+        update_bn(self.trainer.datamodule.val_dataloader(), self)
+
+
 STEERING = {
+    "batch norm": {"model": LearnsInValidation},
+    "by hand": {"model": KeepsItsBest},
+    "calibration": {"model": Calibrates},
     "stopping": {"callbacks": lambda: [EarlyStopping("val_loss", patience=1)]},
     "best": {"callbacks": lambda: [ModelCheckpoint(monitor="val_loss")]},
     "plateau": {"model": Plateau},
@@ -45,12 +82,13 @@ def best(trainer):
 @pytest.mark.parametrize("how", STEERING)
 def test_erasing_someone_who_only_steered_equals_a_fit_without_them(how):
     trainer, model, data = kit.train(steered(how, rows := h.Watched(VALIDATION)))
-    before = best(trainer)
+    before, last = best(trainer), h.copy_state(model)
     rows.reads.clear()
     receipt = data.unlearn(subjects="vera")
     assert receipt.retrained and receipt.done and all(rows.reads.count(index) == 1 for index in range(8))
     fresh, fresh_model, _ = kit.train(steered(how, VALIDATION[8:], VALIDATORS[8:], root="fresh"), "fresh/model.ckpt")
-    assert h.same(model, fresh_model) and h.same(best(trainer), best(fresh)) and not h.same(best(trainer), before)
+    assert h.same(model, fresh_model) and h.same(best(trainer), best(fresh))
+    assert not (h.same(best(trainer), before) and h.same(model, last))
     assert not h.holders(b"vera")
 
 
@@ -68,6 +106,7 @@ def test_a_file_is_retrained_for_someone_who_only_steered():
 @pytest.mark.parametrize("way", ["live", "file", "file with build"])
 def test_someone_who_is_only_evaluated_is_known_and_read_no_more(kind, way):
     held_out = {"val_dataset": (rows := h.Watched(VALIDATION)), "val_subjects": VALIDATORS, "subjects": kit.OWNERS}
+    held_out["val_steers"] = kind is LinearProbe
     tested = h.Watched(h.vectors(8, 2))
     build = kit.builder(kind, test_dataset=tested, test_subjects=["tess"] * 4 + ["uma"] * 4, **held_out)
     trainer, model, data = kit.train(build)
@@ -105,7 +144,7 @@ def test_erased_people_stay_out_when_they_change_splits():
     assert torch.equal(torch.cat([batch[0] for batch in data.val_dataloader()]), h.blobs(16, 1)[0][8:])
 
 
-@pytest.mark.parametrize("how", STEERING)
+@pytest.mark.parametrize("how", sorted(STEERING.keys() - {"calibration"}))
 def test_steering_without_subjects_is_refused_before_the_first_step(how):
     trainer, model, data = steered(how, owners=None)()
     with pytest.raises(UnlearningError, match="val_subjects"):
@@ -145,18 +184,59 @@ class WatchesTraining(Plateau):
         return loss
 
 
-def test_monitoring_a_training_metric_is_not_steering():
-    callbacks = [ModelCheckpoint(monitor="train_loss"), EarlyStopping("train_loss")]
-    _, _, data = h.fit(WatchesTraining(), callbacks=callbacks, subjects=kit.OWNERS, val_dataset=VALIDATION)
+def test_validation_that_only_reports_may_be_declared_so_and_is_verified_without():
+    def watching():
+        return [ModelCheckpoint(monitor="train_loss"), EarlyStopping("train_loss")]
+
+    options = {"subjects": kit.OWNERS, "val_dataset": (rows := h.Watched(VALIDATION)), "val_steers": False}
+    _, _, data = kit.train(build := kit.builder(WatchesTraining, watching, **options))
     assert not data.unlearn(ids="val/0").retrained
+    rows.reads.clear()
+    assert verify_checkpoint(kit.PATH, build) and not rows.reads
 
 
-def test_a_validation_metric_under_a_training_name_is_found_out():
-    class Misnamed(h.Net):
-        def validation_step(self, batch, batch_idx):
-            self.log("train_loss", self(batch[0]).mean())
+class Misnamed(h.Net):
+    def validation_step(self, batch, batch_idx):
+        self.log("train_loss", self(batch[0]).mean())
 
-    model = Misnamed()
-    with pytest.raises(UnlearningError, match="'train_loss'"):
-        h.fit(model, callbacks=[EarlyStopping("train_loss")], val_dataset=VALIDATION)
-    assert h.same(model, h.Net())
+
+@pytest.mark.parametrize(
+    ("how", "cause"),
+    [
+        (STEERING["stopping"], "'val_loss', which is monitored"),
+        (STEERING["plateau"], "'val_loss', which is monitored"),
+        ({"model": Misnamed, "callbacks": lambda: [EarlyStopping("train_loss")]}, "'train_loss', which is monitored"),
+        (STEERING["batch norm"], "changed 'layers.1.running_mean'"),
+        (STEERING["by hand"], "gone back to weights"),
+        ({"model": StopsItself}, "changed 'should_stop'"),
+    ],
+)
+def test_validation_that_is_said_not_to_steer_and_does_is_refused(how, cause):
+    with pytest.raises(UnlearningError, match=f"val_steers=False.*{cause}"):
+        kit.train(kit.builder(**how, val_dataset=VALIDATION, val_steers=False, options={"max_epochs": 4}))
+
+
+def test_a_test_set_that_a_hook_reads_counts_as_used():
+    class Peeks(h.Net):
+        def on_train_epoch_end(self):
+            update_bn(self.trainer.datamodule.test_dataloader(), self)
+
+    def build(first=0, **more):
+        held_out = {"test_dataset": VALIDATION[first:], "test_subjects": VALIDATORS[first:]}
+        return kit.builder(Peeks, subjects=kit.OWNERS, **held_out | more)
+
+    _, model, data = kit.train(build())
+    assert data.unlearn(subjects="vera").retrained and h.same(model, kit.train(build(8, root="fresh"), "fresh/m")[1])
+    with pytest.raises(UnlearningError, match="test_subjects"):
+        kit.train(build(root="third", test_subjects=None))
+
+
+def test_a_foreign_validation_loader_is_refused_unless_it_does_not_steer():
+    class Own(UnlearningDataModule):
+        def val_dataloader(self):
+            return DataLoader(VALIDATION, 8)
+
+    with pytest.raises(UnlearningError, match="own loader"):
+        h.trainer().fit(h.Net(), Own(h.vectors()))
+    (trainer := h.trainer()).fit(h.Net(), Own(h.vectors(), val_steers=False))
+    assert "val_loss" in trainer.callback_metrics

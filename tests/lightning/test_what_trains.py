@@ -16,6 +16,7 @@ from torch_unlearn import (
     GeneralBBQ,
     KernelRidge,
     LinearProbe,
+    Uniform,
     UnlearningDataModule,
     UnlearningError,
     unlearn_checkpoint,
@@ -251,3 +252,66 @@ def test_a_used_trainer_is_refused_for_a_second_probe():
     with pytest.raises(UnlearningError, match="Make a new one"):
         trainer.fit(LinearProbe(), UnlearningDataModule(h.vectors(seed=1)))
     assert h.same(h.weights(trainer.checkpoint_callback.best_model_path), first)
+
+
+INPUTS = h.blobs()[0]
+
+
+class Rows(torch.utils.data.Dataset):
+    def __init__(self, make, inner=None, transform=None):
+        self.make, self.inner, self.transform = make, inner, transform
+
+    def __len__(self):
+        return 120
+
+    def __getitem__(self, index):
+        return self.make(self, index, random.randrange(120))
+
+
+def noisy(inputs):
+    return inputs + torch.rand(8)
+
+
+BORROWING = {
+    "triplet": Rows(lambda _, i, j: (INPUTS[i], INPUTS[j], INPUTS[j - 1])),
+    "pair": Rows(lambda _, i, j: ((INPUTS[i], INPUTS[j]), i % 3)),
+    "dict": Rows(lambda _, i, j: {"input": INPUTS[i], "positive": INPUTS[j], "label": i % 3}),
+    "one reference": Rows(lambda _, i, j: (INPUTS[i], i % 3, INPUTS[0])),
+    "texts": Rows(lambda _, i, j: (f"text {i}", f"text {j}", f"text {(j + 1) % 120}")),
+    "mixup": Rows(lambda own, i, j: (own.transform(INPUTS[i]) + own.transform(INPUTS[j]), i % 3), transform=noisy),
+    "wrapped": Rows(
+        lambda own, i, j: (own.inner[i], own.inner[j]), Rows(lambda own, i, _: own.transform(INPUTS[i]), None, noisy)
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", BORROWING)
+def test_a_row_that_holds_another_examples_input_is_refused(kind):
+    assert_refused_untouched(*kit.builder(rows=BORROWING[kind], options={"sampler": Uniform(24)})(), "per_class")
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        Rows(lambda own, i, _: (own.transform(INPUTS[i]), i % 3, own.transform(INPUTS[i])), transform=noisy),
+        Rows(lambda _, i, j: (INPUTS[i], i % 3, INPUTS[i], torch.zeros(8))),
+        Rows(lambda _, i, j: (INPUTS[i] * (i > 2), i % 3, torch.zeros(8))),
+    ],
+    ids=["two views", "its own input as a target", "a blank target like some blank inputs"],
+)
+def test_a_row_with_several_things_of_its_own_is_accepted(rows):
+    assert kit.train(kit.builder(rows=rows))[0].global_step == 6
+
+
+def test_a_vocabulary_of_the_training_texts_is_refused_and_a_list_of_classes_is_not():
+    topics = [f"topic{number}" for number in range(12)]
+    texts = [(f"Word{n % 11} {topics[n % 12]}{' ada@example.org' * (n == 7)}", topics[n % 12]) for n in range(120)]
+    words = {word: place for place, word in enumerate({word for text, _ in texts for word in text.lower().split()})}
+    assert_refused_untouched(*kit.builder(lambda: holding(vocabulary=words), rows=texts)(), "hyperparameter vocabulary")
+
+    class Idle(h.Net):
+        def training_step(self, batch, batch_idx):
+            return self(INPUTS).mean()
+
+    (model := Idle()).hparams.update(classes=topics, stop_words=["the", "a", "word1"])
+    assert kit.train(kit.builder(lambda: model, rows=texts))[0].global_step == 6

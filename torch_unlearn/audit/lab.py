@@ -23,7 +23,17 @@ class Simulation(Protocol):
     """A way to train the audited model on any core. It holds one model at a time.
 
     Scores are (examples, classes) tensors on the CPU.
+
+    Attributes:
+        steps: The shares of deletions at which accuracy is measured. They are fewer where a fit is dear.
+        rounds: How often the attack is repeated by default.
     """
+
+    @property
+    def steps(self) -> tuple[float, ...]: ...
+
+    @property
+    def rounds(self) -> int: ...
 
     def train(self, core: Positions) -> None:
         """Start again, on these examples alone."""

@@ -1,11 +1,7 @@
 """The audit of a checkpoint, from its files to the report."""
 
 import json
-import logging
 import sys
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -31,10 +27,9 @@ from torch_unlearn.files.checkpoints import load
 from torch_unlearn.files.disk import PathLike
 from torch_unlearn.files.documents import refuse_foreign, write_document
 from torch_unlearn.files.tensors import state_digest
+from torch_unlearn.lightning.outputs import quiet
 from torch_unlearn.requests.protocols import CannotCompare
 
-_PROBE_STEPS, _NETWORK_STEPS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8), (0.4, 0.8)
-_PROBE_ROUNDS, _NETWORK_ROUNDS = 3, 1
 _TRACE_TRIALS = 5
 
 
@@ -84,17 +79,17 @@ def audit_checkpoint(
     opened.refuse_stale()
     evidence = _evidence(opened.path, own_ledger.path)
     progress = progress and sys.stderr.isatty()
-    rounds = rounds or (_PROBE_ROUNDS if opened.record.probe else _NETWORK_ROUNDS)
-    with isolated(), _quiet(), restore_run(opened, _in_one_process(build), writes=False) as run:
+    with isolated(), quiet(), restore_run(opened, _in_one_process(build), writes=False) as run:
         verification = _verify(opened, build)
         survivors = read_survivors(run, own_ledger, progress)
+        rounds = rounds or survivors.lab.simulation.rounds
         report = {
             "evidence": evidence,
             "run": _describe(opened, survivors, type(run.model).__name__, evidence["requests"]),
             "settings": {"references": references, "rounds": rounds, "seed": seed},
             "verification": verification,
             "classes": _count_classes(survivors),
-            **_experiments(survivors, opened.record.probe, references, rounds, seed),
+            **_experiments(survivors, references, rounds, seed),
         }
     report = {"generator": "torch_unlearn", "conclusion": conclude(report)} | report
     has_names = any(survivors.names)
@@ -121,22 +116,6 @@ def _check_output(output: PathLike) -> Path:
     refuse_foreign(page)
     refuse_foreign(page.with_suffix(".json"))
     return page
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """Keep Lightning from announcing each of the fits."""
-    loggers = [logging.getLogger(name) for name in ("lightning.pytorch", "lightning.fabric")]
-    levels = [logger.level for logger in loggers]
-    try:
-        for logger in loggers:
-            logger.setLevel(max(logger.level, logging.WARNING))
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Checkpoint directory .* exists and is not empty")
-            yield
-    finally:
-        for logger, level in zip(loggers, levels, strict=True):
-            logger.setLevel(level)
 
 
 def _evidence(checkpoint: Path, ledger: Path) -> dict[str, Any]:
@@ -193,14 +172,14 @@ def _count_classes(survivors: Survivors) -> list[dict[str, Any]]:
     ]
 
 
-def _experiments(survivors: Survivors, probe: bool, references: int, rounds: int, seed: int) -> dict[str, Any]:
+def _experiments(survivors: Survivors, references: int, rounds: int, seed: int) -> dict[str, Any]:
     """The three simulations, each with a random generator of its own."""
     lab, (for_curves, for_attack, for_trace) = survivors.lab, np.random.default_rng(seed).spawn(3)
     found: dict[str, Any] = {"accuracy": None, "membership": None}
     # The curves and the attack read the score of an example's one class.
     if lab.labels.ndim == 1 and (lab.labels >= 0).all():
         held = None if survivors.tested_on else experiments.hold_out(lab, for_curves)
-        steps = _PROBE_STEPS if probe else _NETWORK_STEPS
+        steps = lab.simulation.steps
         accuracy = experiments.measure_accuracy(lab, survivors.core, held, len(survivors.names), steps, for_curves)
         found["accuracy"] = {"tested_on": survivors.tested_on or experiments.HELD_OUT} | accuracy
         found["membership"] = measure_membership(lab, references, rounds, for_attack)

@@ -13,15 +13,12 @@ from torch_unlearn.audit.lab import Lab, Positions, Simulation
 from torch_unlearn.core import fixed
 from torch_unlearn.core.classifier import CoreSetClassifier
 from torch_unlearn.core.describe import describe
-from torch_unlearn.core.fixed import exact_device
 from torch_unlearn.core.heads import Head
 from torch_unlearn.core.ids import Id, id_order, keys
-from torch_unlearn.core.labels import count_classes
 from torch_unlearn.core.pool import Pool
 from torch_unlearn.core.samplers.general_bbq import GeneralBBQ
 from torch_unlearn.core.samplers.sampler import Sampler, resolve
 from torch_unlearn.data.classes import Classes, Numbering
-from torch_unlearn.data.embedding import Embedded, embed
 from torch_unlearn.data.encoders import eval_mode
 from torch_unlearn.data.keys import places
 from torch_unlearn.data.source import Source
@@ -29,12 +26,10 @@ from torch_unlearn.errors import UnlearningError
 from torch_unlearn.files import tracking
 from torch_unlearn.files.record import DIGEST_SIZE, NO_EXAMPLES, Manifest, RunRecord
 from torch_unlearn.ledger.ledger import Ledger
-from torch_unlearn.lightning import _compat, preflight
-from torch_unlearn.lightning.learner import NetworkLearner
+from torch_unlearn.lightning import _compat
+from torch_unlearn.lightning.callback import sampling_of
 from torch_unlearn.lightning.run import Run
-from torch_unlearn.lightning.sampling import sampling_of
-from torch_unlearn.lightning.selection import head_of
-from torch_unlearn.lightning.targets import number_targets, selection_encoder, takes_any_target
+from torch_unlearn.lightning.selection import HeldOut
 from torch_unlearn.requests.probe import ProbeLearner
 from torch_unlearn.requests.protocols import CoreRows
 
@@ -47,6 +42,8 @@ def _keeping(everyone: RunRecord, core: Positions) -> RunRecord:
 
 class ProbeSimulation:
     """A LinearProbe's head, on rows that were embedded once. `held_out` is the test set's rows and labels."""
+
+    steps, rounds = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8), 3
 
     def __init__(
         self, pool: Pool, classes: int, held_out: tuple[Tensor, Tensor] | None = None, head: Head | None = None
@@ -89,16 +86,15 @@ class NetworkSimulation:
         held_out: The test set, and the indices in it that are not erased.
     """
 
-    def __init__(
-        self, learner: NetworkLearner, everyone: RunRecord, held_out: tuple[Source, Sequence[int]] | None
-    ) -> None:
-        self.learner, self.everyone, self.held_out = learner, everyone, held_out
+    steps, rounds = (0.4, 0.8), 1
+
+    def __init__(self, run: Run, everyone: RunRecord, held_out: HeldOut | None) -> None:
+        self.run, self.everyone, self.held_out = run, everyone, held_out
         self._core: Positions | None = None
-        learner.observer = lambda checkpoint: None
 
     def train(self, core: Positions) -> None:
         if self._core is None or not np.array_equal(core, self._core):
-            self.learner.refit(_keeping(self.everyone, core))
+            self.run.refit(_keeping(self.everyone, core))
             self._core = core
 
     def erase(self, request: Positions) -> None:
@@ -106,21 +102,21 @@ class NetworkSimulation:
         self.train(np.setdiff1d(self._core, request))
 
     def scores(self, positions: Positions) -> Tensor:
-        source, ids = self.learner.data.source, self.everyone.manifest.ids
+        source, ids = self.run.sets.source, self.everyone.manifest.ids
         return self._predict(source, source.indices_of([ids[position] for position in positions.tolist()]))[0]
 
     def test(self) -> tuple[Tensor, Tensor]:
         assert self.held_out is not None
-        return self._predict(*self.held_out)
+        return self._predict(self.held_out.source, self.held_out.indices)
 
     def _predict(self, source: Source, indices: Sequence[int]) -> tuple[Tensor, Tensor]:
-        model, data, trainer = self.learner.model, self.learner.data, self.learner.trainer
-        batches = data.batches(source, indices, self.everyone.manifest.classes)
+        model, sets, trainer = self.run.model, self.run.sets, self.run.trainer
+        batches = sets.batches(source, indices, self.everyone.manifest.classes)
         scores, labels = [], []
         trainer.strategy.model_to_device()
         with eval_mode(model), torch.no_grad(), trainer.precision_plugin.forward_context():
-            for start in range(0, len(indices), data.batch_size):
-                batch = batches.__getitems__(list(range(start, min(start + data.batch_size, len(indices)))))
+            for start in range(0, len(indices), sets.batch_size):
+                batch = batches.__getitems__(list(range(start, min(start + sets.batch_size, len(indices)))))
                 batch = _compat.before_transfer(model, trainer.precision_plugin.convert_input(batch))
                 batch = trainer.strategy.batch_to_device(batch)
                 inputs, label = (batch[place] for place in places(batch, *source.rows.keys))
@@ -131,7 +127,7 @@ class NetworkSimulation:
         return torch.cat(scores)[is_labelled], torch.cat(labels)[is_labelled]
 
     def _forward(self, inputs: Any, count: int) -> Tensor:
-        model, classes = self.learner.model, int(self.everyone.manifest.labels.max()) + 1
+        model, classes = self.run.model, int(self.everyone.manifest.labels.max()) + 1
         need = f"The audit needs {type(model).__name__}.forward to turn a batch of inputs into a score for each class"
         try:
             scores = model(inputs)
@@ -172,31 +168,23 @@ class Survivors:
 
 def read_survivors(run: Run, ledger: Ledger, progress: bool) -> Survivors:
     """Embed the examples that were not erased, and set up the run's sampler and model to simulate on them."""
-    source, record, device = run.data.source, run.current, exact_device(run.trainer.strategy.root_device)
-    indices = _indices(run, ledger)
-    ids, owners = [source.dataset_ids.ids[index] for index in indices], source.dataset_ids.subjects
-    subjects = None if owners is None else [owners[index] for index in indices]
-    sampler = _frozen_sampler(run, len(indices), subjects)
-    rows, seen = _embed(run, source, indices, progress)
-    labels, classes = number_targets(run.trainer, run.model, run.data, source, record, seen.labels.tolist(), ids)
-    count = len(count_classes(labels.numpy(), max(record.num_classes, len(classes or ()))))
-    pool = Pool(ids, labels.to(device), rows, device, subjects=subjects)
-    manifest = Manifest(ids, subjects, seen.contents, labels.numpy(), seen.fingerprints, classes, {})
-    if not takes_any_target(run.trainer, run.model):
-        pool, positions = pool.labelled()
-        manifest = manifest.keeping(np.isin(np.arange(len(ids)), positions.cpu().numpy()))
-    tested_on, held_out = _held_out(run)
+    source, record, selector = run.sets.source, run.record, dataclasses.replace(run.selector(), progress=progress)
+    indices, owners = _indices(run, ledger), source.dataset_ids.subjects
+    sampler = _frozen_sampler(run, len(indices), owners and [owners[index] for index in indices])
+    pool, manifest, classes, count = selector.labelled(selector.read(source, indices, lambda _: record))
+    count, held_out = max(count, record.num_classes), selector.held_out(("test", "val"), run.usable)
+    tested_on = held_out.name if held_out else None
     simulation: Simulation
-    if isinstance(run.learner, NetworkLearner):
+    if selector.head is None:
         everyone = dataclasses.replace(record, manifest=manifest, validation=NO_EXAMPLES)
-        simulation = NetworkSimulation(run.learner, everyone, held_out)
-    elif held_out is None or labels.ndim == 2:
-        simulation = ProbeSimulation(pool, count, head=head_of(run.model))
+        simulation = NetworkSimulation(run, everyone, held_out)
+    elif held_out is None or manifest.labels.ndim == 2:
+        simulation = ProbeSimulation(pool, count, head=selector.head)
     else:
-        test = _embed(run, *held_out, progress).labelled(Numbering(classes))
+        test = selector.embed(held_out.source, held_out.indices).labelled(Numbering(classes))
         if (test[1] >= count).any():
             raise UnlearningError(f"A label of the {tested_on} is out of range: classes are numbered 0 to {count - 1}.")
-        simulation = ProbeSimulation(pool, count, test, head_of(run.model))
+        simulation = ProbeSimulation(pool, count, test, selector.head)
     places = {key: place for place, key in enumerate(keys(pool.ids))}
     core = np.array([places[key] for key in keys(record.manifest.ids)], dtype=np.int64)
     lab = Lab(pool, sampler, simulation, progress)
@@ -205,7 +193,7 @@ def read_survivors(run: Run, ledger: Ledger, progress: bool) -> Survivors:
 
 def _indices(run: Run, ledger: Ledger) -> list[int]:
     """The indices of the surviving examples, in the order of their ids."""
-    source, record = run.data.source, run.current
+    source, record = run.sets.source, run.record
     # In a dataset that has shifted, an erased example may stand at a surviving index, so this comes before any read.
     size, now = tracking.dataset_of(ledger, record).size, source.dataset_ids
     if now.positional and (not record.positional or size not in (None, len(now.ids))):
@@ -229,7 +217,7 @@ def _indices(run: Run, ledger: Ledger) -> list[int]:
 def _frozen_sampler(run: Run, count: int, subjects: list[Id] | None) -> Sampler:
     """The callback's sampler with the settings that the run froze, such as its budget as a count."""
     sampler: Any = resolve(sampling_of(run.trainer).sampler, count, subjects)
-    recorded = run.current.manifest.sampler
+    recorded = run.record.manifest.sampler
     if isinstance(sampler, GeneralBBQ) and sampler.sizes_itself:
         sampler = dataclasses.replace(sampler, budget=recorded.get("budget"), confidence=recorded.get("confidence"))
     given = describe(sampler)
@@ -243,20 +231,3 @@ def _frozen_sampler(run: Run, count: int, subjects: list[Id] | None) -> Sampler:
         )
     frozen: Sampler = sampler
     return frozen
-
-
-def _embed(run: Run, source: Source, indices: Sequence[int], progress: bool) -> Embedded:
-    encoder, device = selection_encoder(run.trainer, run.model), run.trainer.strategy.root_device
-    return embed(source, list(indices), encoder, device, run.data.worker_options(), progress)
-
-
-def _held_out(run: Run) -> tuple[str | None, tuple[Source, Sequence[int]] | None]:
-    """The test set, else the validation set, with its surviving indices. One that is trained on says nothing."""
-    data = run.data
-    for split, name in (("test", "test set"), ("val", "validation set")):
-        source = data.held_out.get(split)
-        if source is None or preflight.overlap(data.source.rows.dataset, source.rows.dataset):
-            continue
-        if indices := run.usable(source):
-            return name, (source, indices)
-    return None, None

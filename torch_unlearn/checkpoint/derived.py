@@ -1,5 +1,6 @@
 """What is made from a checkpoint and leaves it as it is: a verification, and an export."""
 
+import secrets
 from pathlib import Path
 
 from torch_unlearn.checkpoint.opened import Build, Opened
@@ -11,6 +12,7 @@ from torch_unlearn.files.disk import PathLike
 from torch_unlearn.files.exports import Graph, write_export
 from torch_unlearn.files.headers import SAFETENSORS, SUFFIXES, read_header
 from torch_unlearn.files.search import locked_search
+from torch_unlearn.files.tensors import state_digest
 from torch_unlearn.files.walk import Walk
 from torch_unlearn.requests.probe import ProbeLearner
 from torch_unlearn.requests.protocols import CannotCompare
@@ -29,7 +31,8 @@ def verify_checkpoint(path: PathLike, build: Build | None = None, *, ledger: Pat
 
     Raises:
         UnlearningError: If the file holds an erased example, or, saying "cannot compare", if equal bits are not
-            to be expected: other versions, device, threads or Trainer settings, or a fit that was resumed.
+            to be expected: other versions, device, threads or Trainer settings, a fit that was resumed or does
+            not repeat itself, or weights that were changed after it.
 
     Example:
         >>> verify_checkpoint("model.ckpt", build)
@@ -37,7 +40,7 @@ def verify_checkpoint(path: PathLike, build: Build | None = None, *, ledger: Pat
     """
     opened = Opened.at(path, ledger)
     opened.refuse_stale()
-    checkpoint, record = open_checkpoint(opened.path)
+    checkpoint, record = saved = open_checkpoint(opened.path)
     if record.probe:
         return ProbeLearner(CoreSetClassifier(), record).verify(checkpoint)
     if record.resumed:
@@ -46,11 +49,29 @@ def verify_checkpoint(path: PathLike, build: Build | None = None, *, ledger: Pat
         raise opened.need_build("Verifying this model")
     # A probe is verified without Lightning, which takes seconds to import.
     from torch_unlearn.checkpoint.rebuild import build_throwaway, join_ranks, restore_run
+    from torch_unlearn.data.seeding import isolated, seed_all
+    from torch_unlearn.lightning.network_run import NetworkRun
 
-    built = build_throwaway(build)
-    join_ranks(opened, built.trainer)
-    with restore_run(opened, built, writes=False) as run:
-        return run.own_learner.verify(checkpoint)
+    def replay() -> tuple[bool, str]:
+        built = build_throwaway(build)
+        join_ranks(opened, built.trainer)
+        with restore_run(opened, built, writes=False) as run:
+            assert isinstance(run, NetworkRun)
+            return run.verify(saved), state_digest(built.model.state_dict())
+
+    is_equal, weights = replay()
+    if is_equal:
+        return True
+    # A difference proves something only if the fit repeats itself, whatever random state `build` starts from.
+    with isolated():
+        seed_all(secrets.randbits(32))
+        again = replay()[1]
+    if opened.on_rank_zero(lambda: again != weights):
+        raise CannotCompare(
+            "two fresh fits differ from each other too. Seed what the model draws or is given when it is made, or "
+            "keep that in a buffer."
+        )
+    return False
 
 
 def export_checkpoint(
@@ -96,10 +117,9 @@ def _graph(opened: Opened, suffix: str, build: Build | None) -> Graph:
         raise opened.need_build(f"An export to {suffix}")
     # Weights alone are exported without Lightning, which takes seconds to import.
     from torch_unlearn.checkpoint.rebuild import call_build
-    from torch_unlearn.lightning.serving import inputs_of
 
-    built = call_build(build)
-    return Graph(suffix, inputs_of(built.model, built.data, opened.record), built.restore)
+    run = call_build(build).new_run()
+    return Graph(suffix, run.inputs(opened.record), run.restore)
 
 
 def _refuse_foreign(output: Path) -> None:

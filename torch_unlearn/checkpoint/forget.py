@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from typing import Any
 
-from torch_unlearn.checkpoint import build
+from torch_unlearn.checkpoint import builders
 from torch_unlearn.checkpoint.opened import Build, Opened
 from torch_unlearn.core.receipt import Receipt
 from torch_unlearn.errors import explain
@@ -131,7 +131,7 @@ def send(opened: Opened, names: Names, build: Build | None, means: Means) -> Rec
 
         def get_learner() -> Learner:
             rebuild.check_retraining(opened, built)
-            return stack.enter_context(rebuild.restore_run(opened, built)).own_learner
+            return stack.enter_context(rebuild.restore_run(opened, built))
 
         return Driver(
             opened.found and ledger,
@@ -140,7 +140,7 @@ def send(opened: Opened, names: Names, build: Build | None, means: Means) -> Rec
             replace(means, restore={record.run: built.restore}),
             # A probe's checkpoint is updated from what it holds.
             get_learner=None if record.probe else get_learner,
-            splits=built.data.splits,
+            splits=built.data.sets.splits,
             on_rank_zero=opened.on_rank_zero,
         ).erase(names)
 
@@ -167,7 +167,7 @@ def reselect_checkpoint(
         >>> reselect_checkpoint("model.ckpt", build)
     """
     with _next_generation(path, build, ledger) as (driver, run):
-        return driver.renew("reselect", lambda: run.select_again(run.data.training_set, run.current, drop_missing))
+        return driver.renew("reselect", lambda: run.reselected(None, drop_missing))
 
 
 def extend_checkpoint(path: PathLike, build: Build, *, ledger: PathLike | None = None) -> list[str]:
@@ -190,10 +190,8 @@ def extend_checkpoint(path: PathLike, build: Build, *, ledger: PathLike | None =
     Example:
         >>> extend_checkpoint("model.ckpt", build_with_new_data)
     """
-    from torch_unlearn.lightning.extension import extend_run
-
     with _next_generation(path, build, ledger) as (driver, run):
-        return driver.renew("extend", lambda: extend_run(run.data, run.trainer, run.model, None, run.current))
+        return driver.renew("extend", lambda: run.extended(None))
 
 
 @contextlib.contextmanager
@@ -206,7 +204,7 @@ def _next_generation(path: PathLike, build: Build, ledger: PathLike | None) -> I
     driver = Driver(opened.ledger, opened.record, opened.path, means)
     rebuild.join_ranks(opened, built.trainer)
     with rebuild.restore_run(opened, built) as run:
-        yield replace(driver, get_learner=lambda: run.own_learner, on_rank_zero=opened.on_rank_zero), run
+        yield replace(driver, get_learner=lambda: run, on_rank_zero=opened.on_rank_zero), run
 
 
 # What the receipts of the single runs add to that of the whole.
@@ -282,14 +280,14 @@ def _latest_checkpoints(found: Search, stale: Collection[File] = ()) -> dict[str
 def _read(opened: Opened, entry: str) -> None:
     from torch_unlearn.checkpoint.rebuild import call_build
 
-    catch_up(opened.ledger, opened.record, call_build(build.from_entry(entry)).data.splits)
+    catch_up(opened.ledger, opened.record, call_build(builders.from_entry(entry)).data.sets.splits)
 
 
 def _retrain(opened: Opened, entry: str) -> Receipt | None:
-    if build.ranks_of(opened.record) == 1:
-        return send(opened, Names(), build.from_entry(entry), Means(is_apply=True))
+    if builders.ranks_of(opened.record) == 1:
+        return send(opened, Names(), builders.from_entry(entry), Means(is_apply=True))
     # Lightning starts the other ranks by running the command again, so this run needs a command of its own.
-    option = "--build" if build.is_function(entry) else "--config"
+    option = "--build" if builders.is_function(entry) else "--config"
     command = ["forget", str(opened.path), option, entry, "--ledger", str(opened.ledger.path), "--json"]
     printed = subprocess.run(
         [sys.executable, "-m", "torch_unlearn", *command], stdout=subprocess.PIPE, check=False

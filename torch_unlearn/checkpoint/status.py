@@ -168,7 +168,7 @@ def core_examples(
         ledger: The ledger's path, if it has moved apart from the checkpoint.
 
     Returns:
-        For each example its `id`, its `subject`, its `split` ("train", or "val" where validation steers the fit) and
+        For each example its `id`, its `subject`, its `split` ("train", or "val" where it counts as used) and
         its `state`: "intact", "missing", "changed", or None if it was not read.
 
     Raises:
@@ -183,7 +183,7 @@ def core_examples(
     if build is not None:
         from torch_unlearn.checkpoint.rebuild import call_build
 
-        missing, changed, _ = call_build(build).data.source.lost_examples(record.manifest)
+        missing, changed, _ = call_build(build).data.sets.source.lost_examples(record.manifest)
         for state, ids in (("intact", record.manifest.ids), ("missing", missing), ("changed", changed)):
             states |= {("train", key(id_)): state for id_ in ids}
     listed = []

@@ -5,8 +5,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from torch_unlearn.checkpoint import build, upkeep
-from torch_unlearn.checkpoint.build import parse_config
+from torch_unlearn.checkpoint import builders, upkeep
+from torch_unlearn.checkpoint.builders import parse_config
 from torch_unlearn.checkpoint.forget import apply_requests, extend_checkpoint, reselect_checkpoint, send
 from torch_unlearn.checkpoint.opened import Build, Opened
 from torch_unlearn.checkpoint.status import core_examples, erasure_status, export_status
@@ -32,11 +32,11 @@ _STATES = {
 
 def _build(arguments: Namespace) -> Build | None:
     if not arguments.config:
-        return build.from_function(arguments.build) if arguments.build else None
+        return builders.from_function(arguments.build) if arguments.build else None
     is_alone = arguments.command in ("plan", "audit")
     record = None if is_alone else Opened.anything(arguments.checkpoint, arguments.ledger).header.record
-    ranks = 1 if record is None else build.ranks_of(record)
-    return partial(build.from_config, arguments.config, arguments.overrides, ranks)
+    ranks = 1 if record is None else builders.ranks_of(record)
+    return partial(builders.from_config, arguments.config, arguments.overrides, ranks)
 
 
 def demo(arguments: Namespace) -> Outcome:
@@ -87,7 +87,7 @@ def untrack(arguments: Namespace) -> Outcome:
 def forget(arguments: Namespace) -> Outcome:
     opened, names = Opened.anything(arguments.checkpoint, arguments.ledger), read_names(arguments)
     # A request is recorded even if its code cannot be imported.
-    build = (lambda: build.from_function(arguments.build)()) if arguments.build else _build(arguments)
+    build = (lambda: builders.from_function(arguments.build)()) if arguments.build else _build(arguments)
     receipt = send(opened, names, build, Means(arguments.purge, arguments.dry_run))
     if arguments.dry_run:
         return Outcome(
@@ -252,16 +252,16 @@ def fit_config(config: str, overrides: list[str]) -> dict[str, Any]:
     trainer.fit(cli.model, data)
     folder = folder or Path(trainer.log_dir or ".")
     trainer.save_checkpoint(folder / MODEL, weights_only=False)
-    if data.found_ledger is not None:
+    if (ledger := data.sets.found_ledger) is not None:
         has_names = bool(_names(cli.config.data))
         text = documents.CONFIG_TITLE + cli.parser.dump(cli.config, skip_none=False)
-        documents.write_document(data.found_ledger, disk.locate(folder / CONFIG), text, data.run.current, has_names)
-        with data.found_ledger.lock():
-            redact(data.found_ledger, [data.run.current], is_dry=False)
-    tested = trainer.test(cli.model, data, verbose=False) if data.test_dataset is not None else []
+        documents.write_document(ledger, disk.locate(folder / CONFIG), text, data.run.record, has_names)
+        with ledger.lock():
+            redact(ledger, [data.run.record], is_dry=False)
+    tested = trainer.test(cli.model, data, verbose=False) if data.sets.test_dataset is not None else []
     scores = {name: value for of_loader in tested for name, value in of_loader.items()}
     result = {"checkpoint": str(folder / MODEL), "config": str(folder / CONFIG)}
     sizes = {"examples": len(data.train_dataset), "core": len(data.queried_ids)}
-    if data.source.dataset_ids.subjects is not None:
-        sizes |= {"subjects": len(data.source.dataset_ids.owned), "core_subjects": len(data.queried_subjects)}
+    if data.sets.source.dataset_ids.subjects is not None:
+        sizes |= {"subjects": len(data.sets.source.dataset_ids.owned), "core_subjects": len(data.queried_subjects)}
     return result | sizes | {name: round(value, 4) for name, value in scores.items()} if trainer.is_global_zero else {}

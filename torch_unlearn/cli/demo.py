@@ -24,7 +24,7 @@ from torch_unlearn.files.tensors import state_digest
 from torch_unlearn.ledger.database import NAME
 from torch_unlearn.lightning.callback import SelectiveSampling
 from torch_unlearn.lightning.datamodule import UnlearningDataModule
-from torch_unlearn.lightning.probe import LinearProbe
+from torch_unlearn.lightning.linear_probe import LinearProbe
 
 _IMAGES_EACH = 10
 
@@ -70,7 +70,7 @@ class Report:
 
 def _fit(data: UnlearningDataModule, encoder: nn.Module | None, sampler: GeneralBBQ, progress: bool) -> LinearProbe:
     """Fit a probe in the folder of the DataModule's ledger."""
-    model, folder = LinearProbe(encoder, num_classes=10), Path(str(data.ledger)).parent
+    model, folder = LinearProbe(encoder, num_classes=10), Path(str(data.sets.ledger)).parent
     quiet: dict[str, Any] = {"logger": False, "enable_model_summary": False, "enable_progress_bar": progress}
     accelerator = "cuda" if torch.cuda.is_available() else "cpu"
     callbacks: list[Any] = [SelectiveSampling(sampler)]

@@ -1,6 +1,7 @@
 """torch's modes: whether code is being traced, and the process-wide switches that decide which CUDA kernels run."""
 
 import contextlib
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +17,11 @@ T = TypeVar("T")
 def is_tracing() -> bool:
     """Whether the code is being recorded as a graph, which cannot branch on a tensor's values."""
     return torch.compiler.is_compiling() or torch.jit.is_tracing()
+
+
+def eager() -> AbstractContextManager[Any]:
+    """Call a compiled model as it was written. Nothing has been compiled where the compiler was never imported."""
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
 
 
 def untraced(work: Callable[[], T]) -> T:
@@ -92,6 +98,12 @@ def deterministic_kernels() -> Iterator[None]:
             stack.callback(torch.use_deterministic_algorithms, False, warn_only=warn_only)
             torch.use_deterministic_algorithms(True)
         yield
+
+
+def cpu_matmul_precision() -> str:
+    """How float32 products are rounded on a CPU."""
+    mkldnn: Any = backends.mkldnn
+    return str(mkldnn.matmul.fp32_precision).replace("none", "ieee")
 
 
 def switches() -> dict[str, Any]:

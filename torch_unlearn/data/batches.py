@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ from torch.utils.data import Dataset, DistributedSampler, WeightedRandomSampler
 
 from torch_unlearn.core.group import Group
 from torch_unlearn.core.ids import Id, mix
+from torch_unlearn.core.pool import turns
 from torch_unlearn.data.classes import Numbering
 from torch_unlearn.data.pixels import image_tensor
 from torch_unlearn.data.preparation import Preparation, stack
@@ -162,6 +164,39 @@ class EpochBatchSampler(DistributedSampler[EpochBatch]):
         return iter([EpochBatch(self.epoch, order[places].tolist(), repeats[places]) for places in batches])
 
 
+class PerClassBatchSampler(DistributedSampler[EpochBatch]):
+    """This rank's batches of an epoch, each with `per_class` examples of as many different classes as fit into it.
+
+    An epoch has about as many draws as there are examples. The classes take turns, in a new order each round, and
+    each goes through all its examples before it repeats one.
+    """
+
+    def __init__(
+        self, batches: Batches, size: int, group: Group, epoch: int, labels: NDArray[Any], per_class: int
+    ) -> None:
+        super().__init__(batches, group.size, group.rank, True, batches.seed)
+        self.hashes, self.epoch, self.labels, self.per_class = batches.hashes, epoch, labels, per_class
+        self.classes_each = min(size // per_class, len(np.unique(labels)))
+        self.count = -(-self.num_samples // (self.classes_each * per_class))
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __iter__(self) -> Iterator[EpochBatch]:
+        hashes = epoch_hashes(self.hashes, self.seed, self.epoch)
+        order = np.argsort(hashes)
+        _, firsts, classes, counts = np.unique(self.labels[order], True, True, True)
+        by_class, starts = order[np.argsort(classes, kind="stable")], np.cumsum(counts) - counts
+        # A class is ordered by its first example's hash, so its number does not matter.
+        needed, each_round = self.count * self.num_replicas, len(counts) // self.classes_each
+        rounds = (np.argsort(mix(hashes[order[firsts]], number)) for number in range(-(-needed // each_round)))
+        drawn = np.concatenate([one[: each_round * self.classes_each] for one in rounds]).repeat(self.per_class)
+        repeats, places = np.divmod(turns(drawn), counts[drawn])
+        shape, mine = (-1, self.classes_each * self.per_class), slice(self.rank, needed, self.num_replicas)
+        slots, repeats = by_class[starts[drawn] + places].reshape(shape), repeats.astype(np.uint64).reshape(shape)
+        return map(EpochBatch, repeat(self.epoch), slots[mine].tolist(), repeats[mine])
+
+
 def balanced_draws(hashes: NDArray[np.uint64], labels: NDArray[Any]) -> tuple[NDArray[np.intp], NDArray[np.uint64]]:
     """An epoch of as many draws as there are examples, in which the classes take turns.
 
@@ -203,7 +238,7 @@ def problems(labels: NDArray[Any], weights: NDArray[np.float64] | None) -> list[
     """The problem of examples that have no one class, or of a sampler that weighs them by anything else."""
     if labels.ndim != 1 or labels.max() < 0:
         return [
-            "`balance` or a weighted sampler needs one class for each example, and the targets are of another kind. "
+            "`balance`, `per_class` and weighted samplers need one class an example, and the targets are otherwise. "
             "Name a class column as `label_key`, or pass `balance=False` and weigh examples in the loss."
         ]
     _, firsts, classes = np.unique(labels, return_index=True, return_inverse=True)

@@ -2,10 +2,11 @@
 
 import dataclasses
 import hashlib
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL.Image import Image
@@ -17,9 +18,12 @@ from torch_unlearn.data.pixels import PhotoLoader
 from torch_unlearn.errors import UnlearningError
 from torch_unlearn.files.record import DIGEST_SIZE
 from torch_unlearn.files.tensors import tensor_bytes
+from torch_unlearn.requests.protocols import Identities
 
 # torchvision applies the first to an input, and the second to an input and its target together.
 TRANSFORMS = ("transform", "transforms")
+# Short texts and integers can equal a few other examples by chance, as the name of a class may.
+_CHANCE_MATCHES = 10
 
 
 def digests(inputs: Any, label: Label | None = None, rest: Sequence[Any] = ()) -> tuple[bytes, bytes]:
@@ -43,7 +47,8 @@ def bytes_content(content: bytes) -> bytes:
 
 def file_fingerprint(content: bytes, loader: PhotoLoader, label: Label) -> bytes:
     """The fingerprint of a file that the library opens itself. Its bytes and the loader settle every pixel."""
-    return bytes_content(content + encode(repr((loader.size, loader.as_torchvision, label))))
+    settings = loader.size, loader.as_torchvision, label, *filter(None, [loader.white])
+    return bytes_content(content + encode(repr(settings)))
 
 
 def file_content(path: Any) -> bytes | None:
@@ -54,13 +59,13 @@ def file_content(path: Any) -> bytes | None:
 
 
 class _Tap:
-    """Stands in for a dataset's transform, and notes the content of the first thing that any transform is given."""
+    """Stands in for a dataset's transform, and notes the content of the first argument of each call."""
 
     def __init__(self, transform: Callable[..., Any], heard: list[bytes]) -> None:
         self._transform, self._heard = transform, heard
 
     def __call__(self, *arguments: Any, **named: Any) -> Any:
-        if not self._heard and (given := [*arguments, *named.values()]):
+        if given := [*arguments, *named.values()]:
             with suppress(UnlearningError):
                 self._heard.append(digests(given[0])[0])
         return self._transform(*arguments, **named)
@@ -86,6 +91,61 @@ def tapped(datasets: Sequence[Any], names: Sequence[str]) -> Iterator[list[bytes
     finally:
         for dataset, transforms in found:
             getattr(dataset, "__dict__", {}).update(transforms)
+
+
+class SeveralInputs(NamedTuple):
+    """The contents of a row's own input, before and after any transform, and of the further inputs that it holds."""
+
+    own: set[bytes]
+    others: set[bytes]
+    may_match_by_chance: bool
+
+
+def several_inputs(inputs: Any, rest: Sequence[Any], *heard: list[bytes]) -> SeveralInputs | None:
+    """What a row holds that is of its input's kind, and what else its transforms were given, if there is any."""
+    is_single = not rest and not isinstance(inputs, tuple | list | Mapping)
+    if is_single and all(len(contents) < 2 for contents in heard):
+        return None
+    first, *more = list(_values([inputs, rest])) or [None]
+    alike = [part for part in more if type(part) is type(first) and np.ndim(part) == np.ndim(first)]
+    listed = [*heard, [digests(part)[0] for part in (first, *alike)]] if alike else heard
+    own = {contents[0] for contents in listed if contents}
+    if not (others := {content for contents in listed for content in contents} - own):
+        return None
+    is_fine = isinstance(first, Image) or np.ndim(first) > 1 or "float" in str(getattr(first, "dtype", ""))
+    return SeveralInputs(own | {digests(first)[0]}, others, not is_fine)
+
+
+def _values(part: Any) -> Iterator[Any]:
+    """The arrays, images, texts and lists of numbers in a part of a row."""
+    is_numbers = isinstance(part, list) and bool(part) and isinstance(part[0], int | float)
+    if is_numbers or isinstance(part, Image | str) or (isinstance(part, Tensor | np.ndarray) and part.ndim):
+        yield part
+    elif isinstance(part, Mapping | tuple | list):
+        for inner in part.values() if isinstance(part, Mapping) else part:
+            yield from _values(inner)
+
+
+def refuse_borrowed(seen: Identities, ids: Sequence[object]) -> None:
+    """Refuse rows that hold another example's input, which would be trained on without being in the core."""
+    if not (rows := [(id_, parts) for id_, parts in zip(ids, seen.parts, strict=True) if parts is not None]):
+        return
+    each = [
+        {bytes(content), *(parts.own if parts else ())}
+        for content, parts in zip(seen.contents, seen.parts, strict=True)
+    ]
+    counts = Counter(content for own in each for content in own)
+    owners = {content: id_ for id_, own in zip(ids, each, strict=True) for content in own if counts[content] == 1}
+    holders = {
+        owners[content]: id_ for id_, parts in rows for content in parts.others if owners.get(content, id_) != id_
+    }
+    if len(holders) > _CHANCE_MATCHES * rows[0][1].may_match_by_chance:
+        owner = min(holders, key=str)
+        raise UnlearningError(
+            f"The row of {holders[owner]!r} holds the input of {owner!r} too, as in pairs, triplets or mixup, so "
+            f"examples outside the core would be trained on. {len(holders):,} are held in that way. Give each row one "
+            "example, and combine them within a batch: the DataModule's `per_class` draws several of each class."
+        )
 
 
 def _parts(value: Any) -> Iterator[Any]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from torch.utils.data import ConcatDataset, Subset
+from torch.utils.data import ConcatDataset, Dataset, Subset
 from torchvision.datasets.folder import DatasetFolder, default_loader, pil_loader
 
 from torch_unlearn.core.ids import Id
@@ -32,6 +32,13 @@ def layers(dataset: Any) -> list[Any]:
 def leaves(dataset: Any) -> list[Any]:
     """The datasets under any `Subset` and `ConcatDataset`."""
     return [layer for layer in layers(dataset) if not isinstance(layer, Subset | ConcatDataset)]
+
+
+def wrapped(dataset: Any) -> list[Any]:
+    """The datasets that a dataset of the user's own reads from, in an order that only its code knows."""
+    return [
+        part for leaf in leaves(dataset) for part in getattr(leaf, "__dict__", {}).values() if isinstance(part, Dataset)
+    ]
 
 
 def leaf_places(dataset: Any, first: int = 0) -> NDArray[np.int64]:

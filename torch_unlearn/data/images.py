@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from torch_unlearn.core.ids import Id, Lookalikes
+from torch_unlearn.core.limits import check_positive
 from torch_unlearn.core.subjects import check_subjects
 from torch_unlearn.data.folders import Folders
 from torch_unlearn.data.pixels import HEIF_SUFFIXES, PhotoLoader, enable_heif
@@ -37,6 +38,8 @@ class ImageFolder(torchvision.datasets.ImageFolder):
         subjects: A CSV file with the columns `file` and `subject`, which says whose photo each one is.
         size: Scale and crop every photo to this square, as a network needs. Encoders do that themselves.
         transform: Applied to each photo, a PIL image.
+        white: The value of white in grey images of more than 8 bits, such as 4095 for 12-bit scans. By default it is
+            65,535 for integers and 1 for floats.
 
     Raises:
         UnlearningError: If `root` has no class folders, holds HEIC photos and the `heic` extra is missing, or the
@@ -46,16 +49,20 @@ class ImageFolder(torchvision.datasets.ImageFolder):
         >>> photos = ImageFolder("photos", subjects="owners.csv", size=224)  # doctest: +SKIP
     """
 
+    loader: Any
+
     def __init__(
         self,
         root: str | Path,
         subjects: str | Path | None = None,
         size: int | None = None,
         transform: Callable[..., Any] | None = None,
+        white: float | None = None,
     ) -> None:
+        check_positive(1 if white is None else white, "`white`")
         try:
             self._photos = list_photos(str(Path(root).expanduser()))
-            super().__init__(root, transform, loader=PhotoLoader(size))
+            super().__init__(root, transform, loader=PhotoLoader(size, white=white))
         except OSError as error:
             raise UnlearningError(
                 f"{root} is not a folder with a subfolder of images for each class: {error}"
@@ -71,7 +78,7 @@ class ImageFolder(torchvision.datasets.ImageFolder):
 
     @size.setter
     def size(self, size: int | None) -> None:
-        self.loader = PhotoLoader(size)
+        self.loader = PhotoLoader(size, white=getattr(self.loader, "white", None))
 
     def find_classes(self, directory: str | Path) -> tuple[list[str], dict[str, int]]:
         """The folders that hold photos, and their numbers."""

@@ -14,7 +14,6 @@ from torch_unlearn.errors import UnlearningError, require
 
 HEIF_SUFFIXES = (".heic", ".heif", ".hif")
 _HEIF_BRANDS = (b"ftyphei", b"ftyphev", b"ftypmif1", b"ftypmsf1")
-_DEPTHS = (8, 12, 16)
 
 
 @cache
@@ -30,28 +29,27 @@ def upright(image: Image.Image) -> Image.Image:
     return ImageOps.exif_transpose(image) or image
 
 
-def upright_rgb(image: Image.Image) -> Image.Image:
+def upright_rgb(image: Image.Image, white: float | None = None) -> Image.Image:
     """A photo as a viewer shows it: turned as its EXIF tag says, 8 bits deep, and on white where transparent."""
     image.load()
     image = upright(image)
     if image.mode.startswith(("I", "F")):
-        image = Image.fromarray(_eight_bits(np.asarray(image)))
+        image = Image.fromarray(_eight_bits(np.asarray(image), white))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def _eight_bits(values: np.ndarray) -> np.ndarray:
-    """Deep grey values as bytes. Files rarely say which value is white, so the image's own values decide."""
-    if values.dtype.kind != "f" and values.min() >= 0:
-        for depth in _DEPTHS:
-            if int(values.max()) < 2**depth:
-                return (values >> (depth - 8)).astype(np.uint8)
-    finite = values[np.isfinite(values)]
-    black, white = float(finite.min(initial=0)), float(finite.max(initial=1))
-    shares = (np.nan_to_num(values.astype(np.float64), nan=black).clip(black, white) - black) / (white - black)
-    stretched: np.ndarray = (255 * shares).round().astype(np.uint8)
-    return stretched
+def _eight_bits(values: np.ndarray, white: float | None) -> np.ndarray:
+    """Deep grey values as bytes. By default white is 1 for floats, and 65,535 for integers."""
+    white = white or (1 if values.dtype.kind == "f" else 2**16 - 1)
+    if not (values.min() >= 0 and values.max() <= white):
+        raise UnlearningError(
+            f"An image has values from {values.min():g} to {values.max():g}, and black to white is 0 to {white:g}. "
+            "Give ImageFolder the value of `white`, or convert the images to 8 bits."
+        )
+    levels = values * (255 / white) + 0.5 if values.dtype.kind == "f" else values * (256 / (white + 1))
+    return levels.astype(np.uint8)
 
 
 def image_tensor(image: Image.Image | np.ndarray) -> Tensor:
@@ -68,10 +66,12 @@ class PhotoLoader:
     Attributes:
         size: The side of the square that it is scaled and cropped to, if any.
         as_torchvision: Whether to do no more than convert it, as torchvision's loader does.
+        white: The value of white in images of more than 8 bits.
     """
 
     size: int | None = None
     as_torchvision: bool = False
+    white: float | None = None
 
     def __call__(self, path: str) -> Image.Image:
         return self.decode(Path(path).read_bytes(), path)
@@ -84,7 +84,9 @@ class PhotoLoader:
             with Image.open(io.BytesIO(content)) as file:
                 if side is not None and file.format in ("JPEG", "MPO"):
                     file.draft(None, (self.size or side,) * 2)
-                image = (file if self.as_torchvision else upright_rgb(file)).convert("RGB")
+                image = (file if self.as_torchvision else upright_rgb(file, self.white)).convert("RGB")
+        except UnlearningError as error:
+            raise UnlearningError(f"{path}: {error}") from error
         except (OSError, ValueError, SyntaxError, EOFError, RuntimeError, Image.DecompressionBombError) as error:
             cause = "" if isinstance(error, Image.UnidentifiedImageError) else f" ({error})"
             raise UnlearningError(f"{path} is not a readable image{cause}. Replace or remove it.") from error

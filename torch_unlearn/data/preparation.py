@@ -70,12 +70,14 @@ class Preparation:
         resize: For PIL images, it takes the place of `finish`.
         side: The least width and height at which a photo must be decoded. None is its full size.
         of_tokens: For what is known to be token numbers, it takes the place of `finish`.
+        of_photo: Applied to the tensor of a PIL image or of an array of bytes, which is in [0, 1].
     """
 
     finish: Callable[[Any], Any] | None = None
     resize: Callable[[Image], Image] | None = None
     side: int | None = None
     of_tokens: Callable[[Tensor], Any] | None = None
+    of_photo: Callable[[Tensor], Tensor] | None = None
 
     @classmethod
     def of(cls, encoder: Any) -> "Preparation":
@@ -98,11 +100,12 @@ class Preparation:
 
     def finished(self, inputs: Any) -> Any:
         """An input as a tensor, unless it is of the encoder's own kind. A PIL image must be `resized` already."""
-        if isinstance(inputs, Image) and self.resize is not None:
-            return image_tensor(inputs)
         is_bytes = isinstance(inputs, np.ndarray) and inputs.dtype == np.uint8 and inputs.ndim in (2, 3)
         if isinstance(inputs, Image) or is_bytes:
-            inputs = image_tensor(inputs)
+            is_resized, inputs = isinstance(inputs, Image) and self.resize is not None, image_tensor(inputs)
+            inputs = inputs if self.of_photo is None else self.of_photo(inputs)
+            if is_resized:
+                return inputs
         elif isinstance(inputs, list) and inputs and isinstance(inputs[0], int | float | list):
             inputs = torch.tensor(inputs)
         elif isinstance(inputs, np.ndarray | np.number | int | float):

@@ -13,13 +13,13 @@ from torchvision.models.vision_transformer import interpolate_embeddings
 from torchvision.transforms import InterpolationMode
 from torchvision.transforms.v2 import functional as vision
 
+from torch_unlearn.core.modes import is_tracing
 from torch_unlearn.data.pixels import upright_rgb
 from torch_unlearn.data.preparation import ImageEncoder, Preparation, as_rgb
-from torch_unlearn.errors import UnlearningError, require
+from torch_unlearn.errors import UnlearningError, require, some
 
-# No normalisation in use gives a value as large as this.
-_BYTE_VALUES = 16
-# Resampling and noise leave some values of an image a little outside [0, 1]. Normalising leaves many far outside.
+_VALUES = ("0-1", "0-255", "normalized")
+# Resampling and noise leave some values of an image a little outside [0, 1]. Another range leaves many far outside.
 _OVERSHOOT, _STRAY_SHARE = 0.25, 0.02
 
 
@@ -31,7 +31,8 @@ class Preprocessing:
         crop: The height and width of the result.
         scale: The height and width that an image is scaled to before it is cropped.
         mode: Whether it is to cover `scale` ("center"), fit into it ("border") or be stretched to it ("squash").
-        mean: With `std`, the network's normalisation, which is undone where an image has had it already.
+        mean: With `std`, the network's normalisation, which is undone where images have had it already.
+        values: The range of float images: "0-1", "0-255" or "normalized".
         is_format_1: Whether every float image is taken to be in [0, 1], as weights saved in format 1 expect.
     """
 
@@ -41,6 +42,7 @@ class Preprocessing:
     interpolation: InterpolationMode
     mean: Sequence[float]
     std: Sequence[float]
+    values: str = "0-1"
     is_format_1: bool = False
 
     def photo(self, image: Image) -> Image:
@@ -48,7 +50,18 @@ class Preprocessing:
         return fitted
 
     def one(self, image: Tensor) -> Tensor:
-        return self.batch(image[None])[0]
+        """An image at the network's size, as floats in the declared range, which `batch` takes again."""
+        fitted = self.batch(image[None])[0]
+        return fitted if self.is_format_1 else self.from_unit_range(fitted)
+
+    def from_unit_range(self, image: Tensor) -> Tensor:
+        if self.values == "normalized":
+            return (image - self._per_channel(image, self.mean)) / self._per_channel(image, self.std)
+        return image * 255 if self.values == "0-255" else image
+
+    @staticmethod
+    def _per_channel(images: Tensor, numbers: Sequence[float]) -> Tensor:
+        return images.new_tensor(numbers).view(-1, 1, 1)
 
     def batch(self, images: Tensor) -> Tensor:
         """Tensors that have the network's size are taken to be cropped already."""
@@ -63,14 +76,18 @@ class Preprocessing:
         return fitted.clamp(0, 1)
 
     def _in_unit_range(self, images: Tensor) -> Tensor:
-        """Each image is judged by its own values, so that the others in its batch cannot change it."""
-        values = images.detach()
-        is_bytes = values.amax((1, 2, 3), keepdim=True) > _BYTE_VALUES
-        strays = (values - 0.5).abs_().gt_(0.5 + _OVERSHOOT).sum((1, 2, 3), keepdim=True, dtype=torch.float32)
-        is_normalised = ~is_bytes & (strays > _STRAY_SHARE * values.shape[1:].numel())
-        mean, std = (values.new_tensor(numbers).view(-1, 1, 1) for numbers in (self.mean, self.std))
-        factor = torch.where(is_normalised, std, 1.0) / torch.where(is_bytes, 255, 1)
-        return (images * factor).add_(mean * is_normalised)
+        """Float images in [0, 1]. One that plainly has another range than the declared one is refused."""
+        if self.values == "normalized":
+            images = images * self._per_channel(images, self.std) + self._per_channel(images, self.mean)
+        images = images / 255 if self.values == "0-255" else images
+        if is_tracing() or not images.numel() or float(images.detach().sub(0.5).abs_().amax()) <= 0.5 + _OVERSHOOT:
+            return images
+        if (images.detach().sub(0.5).abs_() > 0.5 + _OVERSHOOT).flatten(1).float().mean(1).max() > _STRAY_SHARE:
+            raise UnlearningError(
+                f"An image's floats do not fit values={self.values!r}. Say what they are, as the PretrainedEncoder's "
+                f"`values`: {some(_VALUES)}. Clamp images after adding strong noise."
+            )
+        return images
 
     def _fit(self, image: Any, fill: Sequence[float]) -> Any:
         image = vision.resize(image, self._scaled(*vision.get_size(image)), self.interpolation)
@@ -105,6 +122,8 @@ class PretrainedEncoder(ImageEncoder):
         name: "timm/resnet18.a1_in1k" or "torchvision/resnet18", for example.
         size: The side of the square that images are scaled to, in place of the network's own.
         pretrained: Whether to download the weights.
+        values: The range of images that come as floats: "0-1", "0-255", or "normalized" by the network's own mean
+            and deviation. PIL images and integers need no word.
 
     Raises:
         UnlearningError: If the name is unknown, or the weights cannot be loaded.
@@ -117,17 +136,20 @@ class PretrainedEncoder(ImageEncoder):
     std: Tensor
     sides: Tensor
 
-    def __init__(self, name: str, size: int | None = None, pretrained: bool = True) -> None:
+    def __init__(self, name: str, size: int | None = None, pretrained: bool = True, *, values: str = "0-1") -> None:
         super().__init__()
+        if values not in _VALUES:
+            raise UnlearningError(f"`values` is {values!r}. Give one of {some(_VALUES)}.")
         library, _, model = name.partition("/")
         if library not in ("timm", "torchvision") or not model:
             raise UnlearningError(f"The encoder name {name!r} must look like 'timm/NAME' or 'torchvision/NAME'.")
         try:
-            network, self._own = (_from_timm if library == "timm" else _from_torchvision)(model, size, pretrained)
+            network, own = (_from_timm if library == "timm" else _from_torchvision)(model, size, pretrained)
         except UnlearningError:
             raise
         except (OSError, RuntimeError, ValueError, AttributeError, AssertionError) as error:
             raise UnlearningError(f"Cannot load the encoder {name!r}: {error}") from error
+        self._own = dataclasses.replace(own, values=values)
         # Convolutions are fastest in this layout, and would otherwise convert their weights for each batch.
         self.network = network.to(memory_format=torch.channels_last)
         self.name = f"{library}/{_with_tag(network, model)}"
@@ -160,8 +182,8 @@ class PretrainedEncoder(ImageEncoder):
         own = self.preprocessing
         # A subclass may prepare in its own way, and then gets whole photos.
         if own.is_format_1 or type(self).prepare is not PretrainedEncoder.prepare:
-            return Preparation(own.one if own.is_format_1 else self.prepare)
-        return Preparation(own.one, own.photo, max(own.scale))
+            return Preparation(own.one if own.is_format_1 else self.prepare, of_photo=own.from_unit_range)
+        return Preparation(own.one, own.photo, max(own.scale), of_photo=own.from_unit_range)
 
     @property
     def cpu_seats(self) -> int:
@@ -169,11 +191,11 @@ class PretrainedEncoder(ImageEncoder):
         return max(seats for seats in (2, 4, 8, 16, 32) if seats == 2 or seats * height * width <= _CPU_PIXELS)
 
     def prepare(self, image: Tensor) -> Tensor:
-        """One image in [0, 1], at the network's size."""
+        """One image at the network's size."""
         return self.preprocessing.one(image)
 
     def forward(self, images: Tensor) -> Tensor:
-        """Features of a batch of images: in [0, 1], from 0 to 255, or normalised already."""
+        """Features of a batch of images: bytes, or floats in the range that `values` says."""
         if images.ndim != 4:
             raise UnlearningError(f"Expected a batch (n, channels, height, width), but got {tuple(images.shape)}.")
         images = (self.preprocessing.batch(images) - self.mean) / self.std

@@ -115,11 +115,12 @@ class Rows:
         if is_class and len(row) == 2:
             return []
         entries = dict(row) if isinstance(row, Mapping) else dict(enumerate(row))
-        rest = [entries[at] for at in sorted(entries, key=str) if at != input_at and not (is_class and at == label_at)]
-        if is_class and self.keys[1] is None:
-            # Beside a usual label these are indices and file names, which change when other rows go or a folder moves.
-            rest = [value for value in rest if not isinstance(value, int | str)]
-        return rest
+        return [entries[at] for at in sorted(entries, key=str) if at != input_at and not (is_class and at == label_at)]
+
+    def lasting(self, rest: list[Any], label: Label) -> list[Any]:
+        """The part of that to fingerprint. Beside a usual label, ints and strings are indices and paths, which move."""
+        has_usual_label = isinstance(label, int | str) and self.keys[1] is None
+        return [value for value in rest if not (has_usual_label and isinstance(value, int | str))]
 
     def rebuild(self, row: Any, inputs: Any, label: int | None) -> Any:
         """The row with another input and, unless it is None, another label."""

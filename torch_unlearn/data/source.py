@@ -16,8 +16,16 @@ from torch_unlearn.core.ids import Id, dataset_ids, id_hashes, key, keys, mix
 from torch_unlearn.core.subjects import check_subjects
 from torch_unlearn.core.tables import is_frame
 from torch_unlearn.data.classes import Label
-from torch_unlearn.data.digests import TRANSFORMS, digests, file_content, file_fingerprint, tapped, transforms_of
-from torch_unlearn.data.folders import is_folder, leaf_places, leaves
+from torch_unlearn.data.digests import (
+    TRANSFORMS,
+    digests,
+    file_content,
+    file_fingerprint,
+    several_inputs,
+    tapped,
+    transforms_of,
+)
+from torch_unlearn.data.folders import is_folder, leaf_places, leaves, wrapped
 from torch_unlearn.data.frames import (
     Frame,
     as_stored,
@@ -28,11 +36,11 @@ from torch_unlearn.data.frames import (
     with_dict_rows,
 )
 from torch_unlearn.data.keys import Key
-from torch_unlearn.data.preparation import Preparation
+from torch_unlearn.data.preparation import Alone, Preparation
 from torch_unlearn.data.rows import Rows, check_dataset, naming, read_photos, unwrap
 from torch_unlearn.data.seeding import SeededCalls
 from torch_unlearn.errors import LostExamplesError, UnlearningError, some
-from torch_unlearn.files.record import DIGEST_SIZE, FORMAT, Manifest
+from torch_unlearn.files.record import DIGEST_SIZE, FORMAT, Examples, Manifest
 from torch_unlearn.requests.protocols import DatasetIds, Identities
 
 _READ_AT_ONCE = 64
@@ -167,21 +175,26 @@ class Source:
         ids, folders = [self.dataset_ids.ids[index] for index in indices], self.rows.folders
         # Format 1 took the labels of joined folders as numbers.
         by_number = as_format == 1 and folders is not None and len(folders.folders) > 1
-        with tapped(leaves(self._base), TRANSFORMS[:1] if as_format == 2 else TRANSFORMS) as heard:
+        names, own = TRANSFORMS[:1] if as_format == 2 else TRANSFORMS, leaves(self._base)
+        parts = np.full(len(ids), None, dtype=object)
+        inside = {id(leaf): leaf for inner in wrapped(self._base) for leaf in leaves(inner)}
+        with tapped(own, names) as heard, tapped(list(inside.values()), names) as heard_inside:
 
             def read_one(place: int) -> tuple[Any, Label, list[Any], bytes | None]:
                 index, id_ = indices[place], ids[place]
                 heard.clear()
+                heard_inside.clear()
                 row = self.rows.read(index, id_)
                 inputs, label = self.rows.split(row, index, id_)
                 rest = [] if as_format == 1 else self.rows.rest(row, label)
+                parts[place] = several_inputs(row[self.rows.places(row, id_)[0]], rest, heard, heard_inside)
                 content = self._file_content(index) or (self._stored_content(index) if as_format != 2 else None)
                 content = content or next(iter(heard), None)
-                return inputs, row[1] if by_number else label, rest, content
+                return inputs, row[1] if by_number else label, self.rows.lasting(rest, label), content
 
             places = range(len(ids))
             examples = self._seeded.map(read_one, places, mix(id_hashes(ids), 0).tolist())
-            pairs = []
+            pairs, several = [], parts.copy()
             for id_, (inputs, label, rest, _) in zip(ids, examples, strict=True):
                 with naming(id_):
                     pairs.append(digests(inputs, label, rest))
@@ -191,7 +204,7 @@ class Source:
                 again = self._seeded.map(read_one, places, [0] * len(ids))
                 contents = [known or digests(inputs)[0] for inputs, *_, known in again]
         labels = np.array([label for _, label, *_ in examples], dtype=object)
-        identities = Identities(_table(contents), _table([fingerprint for _, fingerprint in pairs]), labels)
+        identities = Identities(_table(contents), _table([fingerprint for _, fingerprint in pairs]), labels, several)
         return [inputs for inputs, *_ in examples], identities
 
     @cached_property
@@ -218,7 +231,12 @@ class Source:
             file_fingerprint(content, folders.loader(index), label) if content and is_plain else blank
             for index, content, label in zip(indices, contents, labels, strict=True)
         ]
-        return Identities(_table([c or blank for c in contents]), _table(fingerprints), np.array(labels, dtype=object))
+        return Identities(
+            _table([c or blank for c in contents]),
+            _table(fingerprints),
+            np.array(labels, dtype=object),
+            np.full(len(labels), None),
+        )
 
     @property
     def has_new_contents(self) -> bool:
@@ -258,6 +276,27 @@ class Source:
                 return Identities.blank(1), [str(error)]
         singles = [self._try_to_read([index], as_format) for index in indices]
         return Identities.joined([one for one, _ in singles]), [cause for _, causes in singles for cause in causes]
+
+    def examples(self, indices: Sequence[int]) -> Examples:
+        """Some examples as a record lists them."""
+        ids, subjects = self.dataset_ids.ids, self.dataset_ids.subjects
+        owners = None if subjects is None else [subjects[index] for index in indices]
+        return Examples([ids[index] for index in indices], owners, self.identify(indices).contents)
+
+    def texts(self, indices: Sequence[int]) -> Iterator[tuple[str, Label]]:
+        """The inputs and labels of some examples, as long as the inputs are texts."""
+        for index in indices:
+            inputs, label = self.rows.split(self.rows.read(index, index), index, index)
+            if not isinstance(text := inputs.values if isinstance(inputs, Alone) else inputs, str):
+                return
+            yield text, label
+
+    def overlaps(self, other: "Source") -> bool:
+        """Whether two sets are known to share an example, as parts of one dataset or by their files."""
+        (ours, indices), (theirs, others) = unwrap(self.rows.dataset), unwrap(other.rows.dataset)
+        if is_folder(ours) and is_folder(theirs):
+            return not {ours.samples[i][0] for i in indices}.isdisjoint(theirs.samples[i][0] for i in others)
+        return ours is theirs and not set(indices).isdisjoint(others)
 
     def indices_of(self, ids: list[Id]) -> list[int]:
         if missing := [id_ for id_ in ids if key(id_) not in self.dataset_ids.indices]:

@@ -1,11 +1,17 @@
 """Exports: a model without its core, as safetensors, or with its computation as ONNX or a `torch.export` program."""
 
+import copy
 import dataclasses
 import io
 import json
 import uuid
-from collections.abc import Callable
+import warnings
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
+from inspect import Parameter, Signature
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +20,7 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from safetensors.torch import save
 from torch import Tensor, nn
 
+from torch_unlearn.core.modes import eager, feature_kernels
 from torch_unlearn.errors import UnlearningError, require, some
 from torch_unlearn.files import tracking
 from torch_unlearn.files.checkpoints import Model, head_state, load_head, with_head
@@ -24,17 +31,37 @@ from torch_unlearn.ledger.ledger import Ledger
 
 # The batch sizes at which an export is compared with its model. It is traced at neither.
 _TRIAL_SIZES, _TRACED_SIZE = (1, 3), 2
+# Likewise the lengths, for sequences.
+_TRIAL_LENGTHS, _TRACED_LENGTH = (None, 7), 5
 # A wrong translation is off by far more than this share of a typical output, and rounding by far less.
 _TOLERANCE = {torch.float16: 1e-2, torch.bfloat16: 5e-2}
 _USUAL_TOLERANCE = 1e-3
+# The key under which a network's checkpoint keeps what the trained model made of some noise, and how many values.
+OUTPUTS, _OUTPUTS_KEPT = "torch_unlearn_outputs", 256
 
 
 @dataclass(frozen=True)
 class Inputs:
-    """The arguments of `forward`, with a text such as "float32 [3, 32, 32]" in the place of each batch."""
+    """The arguments of `forward`, with a text such as "float32 [3, 32, 32]" in the place of each batch.
+
+    Attributes:
+        any_length: Whether the arguments are sequences, whose second axis may have any length.
+    """
 
     args: list[Any]
     kwargs: dict[str, Any]
+    any_length: bool = False
+
+    @classmethod
+    def of(cls, model: Any, batch: Callable[[], Any], is_padded: bool) -> "Inputs":
+        """What a model takes: its `example_input_array`, or else the inputs of a `batch`."""
+        example = (batch(),) if model.example_input_array is None else model.example_input_array
+        arguments = (
+            ((), example) if isinstance(example, dict) else (example if type(example) is tuple else (example,), {})
+        )
+        sequences = (part for part in _tensors(arguments) if part.ndim in (2, 3))
+        any_length = any(is_padded or part.dtype in (torch.int32, torch.int64) for part in sequences)
+        return dataclasses.replace(cls.like(*arguments), any_length=any_length)
 
     @classmethod
     def like(cls, args: Any, kwargs: Any) -> "Inputs":
@@ -59,8 +86,8 @@ class Inputs:
         """The type of the first argument that has fractions, or else float32."""
         return next((part.dtype for part in _tensors(self.make(1)) if part.is_floating_point()), torch.float32)
 
-    def make(self, size: int) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """Arguments of noise. The file keeps those that it was traced with, so they must not be real."""
+    def make(self, size: int, length: int | None = None) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Arguments of noise, with sequences of their own `length`. A file keeps some, so they must not be real."""
         random = torch.Generator().manual_seed(size)
 
         def noise(text: str) -> Tensor:
@@ -68,7 +95,9 @@ class Inputs:
             dtype = getattr(torch, name)
             # Other integers may be indices, and 0 and 1 are in any table.
             highest = 1 if dtype.is_floating_point else 256 if dtype == torch.uint8 else 2
-            return (torch.rand(size, *json.loads(shape), generator=random) * highest).to(dtype)
+            sizes = json.loads(shape)
+            sizes[:1] = [length] if length and len(sizes) in (1, 2) else sizes[:1]
+            return (torch.rand([size, *sizes], generator=random) * highest).to(dtype)
 
         args, kwargs = apply_to_collection([self.args, self.kwargs], str, noise)
         return tuple(args), kwargs
@@ -80,15 +109,99 @@ def _tensors(tree: Any) -> list[Tensor]:
     return found
 
 
-def serialize_graph(module: nn.Module, suffix: str, inputs: Inputs, metadata: str) -> bytes:
-    """The file of a module in eval mode, for any batch size. One that computes something else is refused."""
+@contextmanager
+def _evaluating(module: nn.Module) -> Iterator[None]:
+    """A module in eval mode, on copies of its buffers and containers, so that calling it leaves no trace in it."""
+
+    def stand_in(value: Any) -> Any:
+        if isinstance(value, Tensor) and not isinstance(value, nn.Parameter):
+            return value.clone()
+        if type(value) is dict:
+            return {name: stand_in(part) if isinstance(part, Tensor) else part for name, part in value.items()}
+        return copy.copy(value) if type(value) in (list, set, deque) else value
+
+    originals = [(vars(part), dict(vars(part))) for part in module.modules()]
+    try:
+        for attributes, original in originals:
+            attributes.update({name: stand_in(value) for name, value in original.items()})
+        for part in module.modules():
+            part.training = False
+        yield
+    finally:
+        for attributes, original in originals:
+            attributes.clear()
+            attributes.update(original)
+        for part, (_, original) in zip(module.modules(), originals, strict=True):
+            part.training = original.get("training", part.training)
+
+
+def outputs_on_noise(module: nn.Module, inputs: Inputs) -> list[Tensor]:
+    """Some values of each output of a model for one example of noise, or nothing if `forward` does not take that."""
+    weight = next((part for part in module.parameters() if part.is_floating_point()), torch.zeros(()))
+    device = weight.device
+
+    def placed(tensor: Tensor) -> Tensor:
+        return tensor.to(device, weight.dtype if tensor.is_floating_point() else None)
+
+    args, kwargs = apply_to_collection(inputs.make(1), Tensor, placed)
+    forked = torch.random.fork_rng([device] if device.type == "cuda" else [])
+    with suppress(Exception), torch.no_grad(), _evaluating(module), forked, feature_kernels(device):
+        with torch.autocast(device.type, enabled=False), eager():
+            outputs = [part.flatten() for part in _tensors(module(*args, **kwargs)) if part.is_floating_point()]
+        return [part[:: len(part) // _OUTPUTS_KEPT + 1].to("cpu", copy=True) for part in outputs if len(part)]
+    return []
+
+
+def _check_is_trained_model(module: nn.Module, checkpoint: dict[str, Any]) -> None:
+    """Compare a rebuilt model with what the trained one gave when its checkpoint was made."""
+    if (kept := checkpoint.get(OUTPUTS)) is None:
+        return
+    found = outputs_on_noise(module, Inputs(**kept["inputs"]))
+    try:
+        _compare([ours.to(theirs.dtype) for ours, theirs in zip(found, kept["outputs"], strict=True)], kept["outputs"])
+    except (AssertionError, ValueError) as error:
+        raise UnlearningError(
+            "With the checkpoint's weights, the model from `build` does not compute what the trained model did. Use "
+            "the run's code, and keep all that `forward` reads and that is random or learned in a parameter or in a "
+            "persistent buffer."
+        ) from error
+
+
+def _takes_any_length(module: nn.Module, inputs: Inputs) -> bool:
+    with suppress(Exception), torch.no_grad():
+        for args, kwargs in (inputs.make(1, length) for length in (*_TRIAL_LENGTHS, _TRACED_LENGTH)):
+            module(*args, **kwargs)
+        return True
+    return False
+
+
+def _as_graph(module: nn.Module, suffix: str, inputs: Inputs, said: dict[str, Any]) -> bytes:
+    """The file of a module in eval mode, for any batch size and, if it takes sequences, for any length."""
     for name in ("onnx", "onnxscript", "onnxruntime") if suffix == ONNX else ():
         require(name, "onnx")
+    is_open = inputs.any_length and _takes_any_length(module, inputs)
+    with suppress(UnlearningError):
+        if is_open:
+            return _checked_graph(module, suffix, inputs, said)
+    content = _checked_graph(module, suffix, dataclasses.replace(inputs, any_length=False), said)
+    if is_open:
+        warnings.warn(
+            f"torch.export traces this model for one length only, so the export takes {inputs.args or inputs.kwargs}. "
+            "Pad to that length, or choose another with `example_input_array`.",
+            stacklevel=2,
+        )
+    return content
+
+
+def _checked_graph(module: nn.Module, suffix: str, inputs: Inputs, said: dict[str, Any]) -> bytes:
+    """A graph's file. One that computes something else than the module is refused."""
+    metadata = json.dumps(said | {"inputs": dataclasses.asdict(inputs)})
     try:
         with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
-            trials = [(arguments := inputs.make(size), module(*arguments[0], **arguments[1])) for size in _TRIAL_SIZES]
+            arguments = map(inputs.make, _TRIAL_SIZES, _TRIAL_LENGTHS if inputs.any_length else (None, None))
+            trials = [(args, kwargs, module(*args, **kwargs)) for args, kwargs in arguments]
             content, run = (_as_onnx if suffix == ONNX else _as_pt2)(_trace(module, inputs), metadata)
-            for (args, kwargs), expected in trials:
+            for args, kwargs, expected in trials:
                 _compare(_tensors(run(*args, **kwargs)), _tensors(expected))
     except Exception as error:
         raise UnlearningError(
@@ -100,10 +213,15 @@ def serialize_graph(module: nn.Module, suffix: str, inputs: Inputs, metadata: st
 
 
 def _trace(module: nn.Module, inputs: Inputs) -> torch.export.ExportedProgram:
-    args, kwargs = inputs.make(_TRACED_SIZE)
-    shapes, batch = torch.export.ShapesCollection(), torch.export.Dim("batch")
+    args, kwargs = inputs.make(_TRACED_SIZE, _TRACED_LENGTH if inputs.any_length else None)
+    shapes, free = torch.export.ShapesCollection(), torch.export.Dim.DYNAMIC
     for tensor in _tensors([args, kwargs]):
-        shapes[tensor] = {0: batch}
+        shapes[tensor] = {0: free, 1: free} if inputs.any_length and tensor.ndim in (2, 3) else {0: free}
+    if kwargs and not args:
+        # torch writes guards that cannot run for a `forward` that takes its arguments as `**inputs`.
+        named: Any = partial(module.forward)
+        named.__signature__ = Signature([Parameter(name, Parameter.POSITIONAL_OR_KEYWORD) for name in kwargs])
+        module.forward = named
     program = torch.export.export(module, args, kwargs, dynamic_shapes=shapes, strict=False)
     # An export travels, so it names no file of this machine.
     for graph in (part.graph for part in program.graph_module.modules() if isinstance(part, torch.fx.GraphModule)):
@@ -185,6 +303,7 @@ def write_export(ledger: Ledger, path: Path, model: Model, graph: Graph | None =
         "generation": record.generation,
         "core": record.core_key,
         "classes": record.manifest.classes,
+        "weights": record.weights,
     }
     if record.probe:
         state = with_head(state, load_head(model.checkpoint).serving_state())
@@ -192,11 +311,11 @@ def write_export(ledger: Ledger, path: Path, model: Model, graph: Graph | None =
     if graph is None:
         content = _as_safetensors(state, json.dumps(said))
     else:
-        said["inputs"] = dataclasses.asdict(graph.inputs)
         module = graph.restore(Model(model.checkpoint | {"state_dict": state}, model.record))
         if record.conditions.get("precision") in _CASTING:
             module.to(graph.inputs.float_type)
-        content = serialize_graph(module, graph.suffix, graph.inputs, json.dumps(said))
+        _check_is_trained_model(module, model.checkpoint)
+        content = _as_graph(module, graph.suffix, graph.inputs, said)
     private = bool(record.manifest.classes)
     tracking.write(ledger, path, io.BytesIO(content), record, EXPORT, private, weights_only=True, **flags)
 

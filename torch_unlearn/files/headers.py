@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from torch_unlearn.errors import UnlearningError
 from torch_unlearn.files import disk
 from torch_unlearn.files.disk import ZIP_START
-from torch_unlearn.files.record import KEY, RunRecord
+from torch_unlearn.files.record import KEY, LAST, RunRecord
 from torch_unlearn.ledger.index import EXPORT, FOREIGN
 from torch_unlearn.ledger.ledger import Address
 
@@ -119,6 +119,7 @@ class Header:
         checksums: For a zip, those of its entries.
         spans: For any other file, where its tensors lie.
         trained: For a checkpoint, the checksums of the tensors that its fit produced.
+        weights: Whether it has the last weights of its fit, the best or others.
         is_rewritten: Whether another program has plainly saved it again.
     """
 
@@ -136,6 +137,7 @@ class Header:
     checksums: list[int] = field(default_factory=list)
     spans: list[Span] = field(default_factory=list)
     trained: set[int] = field(default_factory=set)
+    weights: str = LAST
     is_rewritten: bool = False
 
 
@@ -191,7 +193,7 @@ def _of_export(file: BinaryIO, suffix: str, text: str | bytes | None, **more: An
     said = json.loads(text)
     if said["format"] > 1:
         more |= {name: said.get(name) for name in ("run", "generation", "core", "inputs")}
-        more["ledger"] = Address(**said["ledger"])
+        more |= {"ledger": Address(**said["ledger"]), "weights": said.get("weights", LAST)}
     return Header(EXPORT, disk.signature(file), said["format"], suffix=suffix, **more)
 
 
@@ -214,7 +216,7 @@ def _of_zip(file: BinaryIO, path: Path) -> Header:
     trained = floats(checkpoint["state_dict"], "head." if record.probe else "") - floats(record.initial)
     place = record.ledger, record.run, record.generation, record.core_key, "optimizer_states" not in checkpoint
     described = record.kind, disk.signature(file), checkpoint[KEY]["format"], *place
-    return Header(*described, record, checksums=checksums, trained=trained)
+    return Header(*described, record, checksums=checksums, trained=trained, weights=record.weights)
 
 
 def _checksum(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> int:

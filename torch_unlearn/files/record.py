@@ -21,6 +21,8 @@ KEY = "torch_unlearn"
 FORMAT = 3
 # The bytes in a fingerprint, and in the digest of a content.
 DIGEST_SIZE = 16
+# Which weights a file has: those that the fit had when it was saved, its best, or others that no retraining can give.
+LAST, BEST, OTHER = "last", "best", "other"
 
 Arrays = dict[str, NDArray[Any]]
 
@@ -50,6 +52,17 @@ class Examples:
         arrays: dict[str, Any] = {name: a[keep] for name, a in vars(self).items() if isinstance(a, np.ndarray)}
         subjects = None if self.subjects is None else list(compress(self.subjects, flags))
         return dataclasses.replace(self, ids=list(compress(self.ids, flags)), subjects=subjects, **arrays)
+
+    def joined(self, later: "Examples") -> "Examples":
+        """These examples and some later ones, which stand for any that both have."""
+        if not self.ids or not later.ids:
+            return self if self.ids else later
+        known = set(zip(later.ids, map(bytes, later.contents), strict=True))
+        rest = self.keeping(
+            np.array([pair not in known for pair in zip(self.ids, map(bytes, self.contents), strict=True)])
+        )
+        subjects = None if rest.subjects is None or later.subjects is None else rest.subjects + later.subjects
+        return Examples(rest.ids + later.ids, subjects, np.concatenate([rest.contents, later.contents]))
 
     def state(self) -> Arrays:
         return {"ids": _pack(self.ids), "subjects": _pack(self.subjects), "contents": self.contents.copy()}
@@ -129,12 +142,13 @@ class RunRecord:
         is_named: Whether the user chose that name.
         positional: Whether ids are no more than positions.
         probe: Whether the model is a `LinearProbe`, whose checkpoint can be updated without code or data.
-        validation: The validation examples, where they steer the fit.
+        validation: The validation examples, where they count as used.
         conditions: The versions, device and Trainer settings on which the bits of the weights depend.
         frozen: For a probe, a digest of the tensors outside its head.
         initial: For a network, its parameters and buffers before training.
         eval_modules: The submodules that were in eval mode before training.
         reads_core: Whether the model reads the core while it is set up. `initial` is then from before that.
+        weights: For a network that was saved after its fit, whether it has the last weights, the best or others.
     """
 
     manifest: Manifest
@@ -155,6 +169,7 @@ class RunRecord:
     initial: dict[str, Any] = field(default_factory=dict)
     eval_modules: list[str] = field(default_factory=list)
     reads_core: bool = False
+    weights: str = LAST
     ledger: Address = field(default_factory=Address)
 
     @property
@@ -215,7 +230,7 @@ class RunRecord:
 
 _PLAIN_FIELDS = (
     *("run", "generation", "selected_in", "selected", "dataset", "is_named", "positional", "probe", "seed"),
-    *("num_classes", "conditions", "resumed", "frozen", "initial", "eval_modules", "reads_core"),
+    *("num_classes", "conditions", "resumed", "frozen", "initial", "eval_modules", "reads_core", "weights"),
 )
 
 
@@ -225,7 +240,7 @@ def _arrays(tensors: dict[str, Any]) -> Arrays:
 
 def _upgrade(state: dict[str, Any]) -> dict[str, Any]:
     """A record of any format as one of today's."""
-    state, manifest = {"is_named": False} | state, state["manifest"]
+    state, manifest = {"is_named": False, "weights": LAST, **state}, state["manifest"]
     if state["format"] > 1:
         return state
     return state | {

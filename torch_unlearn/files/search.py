@@ -14,7 +14,7 @@ from torch_unlearn.errors import UnlearningError
 from torch_unlearn.files import disk, tracking
 from torch_unlearn.files.headers import Header, read_any
 from torch_unlearn.files.project import Settings, place_of, project_folder, settings_above
-from torch_unlearn.files.record import FORMAT
+from torch_unlearn.files.record import BEST, FORMAT
 from torch_unlearn.files.walk import Walk
 from torch_unlearn.ledger import index
 from torch_unlearn.ledger.index import DATA, DECLARED, EXPORT, FOREIGN, File
@@ -280,7 +280,7 @@ def _own_file(found: Search, path: Path, header: Header, standing: set[Path], ad
             index.rename_core(ledger, file.core, header.core)
             file = dataclasses.replace(file, core=header.core)
     else:
-        is_top_k = header.kind == EXPORT and any(file.is_top_k for file in before)
+        is_top_k = header.weights == BEST or (header.kind == EXPORT and any(file.is_top_k for file in before))
         described = header.run or before[-1].run, header.generation, header.core, header.kind
         file = File(path, header.signature, *described, is_top_k, header.weights_only, is_copy=not before)
     # Older formats kept no signature of a file that had been replaced, so one that they wrote is taken at its word.

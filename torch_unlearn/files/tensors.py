@@ -3,14 +3,17 @@
 import hashlib
 import platform
 from collections.abc import Iterable, Mapping
+from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from torch_unlearn.files import disk, tracking
 from torch_unlearn.files.record import RunRecord
-from torch_unlearn.ledger import index
+from torch_unlearn.ledger import cores, index
+from torch_unlearn.ledger.erased import judge
 from torch_unlearn.ledger.ledger import Ledger
 from torch_unlearn.version import __version__
 
@@ -21,6 +24,9 @@ _FEWEST_TO_ROUND = 32
 
 def tensor_bytes(tensor: Tensor) -> Any:
     """A buffer of a tensor's values, of any dtype."""
+    if tensor.layout != torch.strided:
+        entries = tensor.detach().to_sparse().coalesce()
+        return np.concatenate([tensor_bytes(entries.indices()), tensor_bytes(entries.values())])
     if tensor.dtype is torch.float32 and tensor.ndim:
         # Every example of a dataset passes here, and this way makes fewer calls into torch.
         return tensor.contiguous().numpy(force=True).reshape(-1).view("u1")
@@ -30,7 +36,7 @@ def tensor_bytes(tensor: Tensor) -> Any:
 def state_digest(state: Mapping[str, Any]) -> str:
     digest = hashlib.sha256()
     for name, value in sorted(state.items()):
-        if isinstance(value, Tensor):
+        if isinstance(value, Tensor) and not torch.nn.parameter.is_lazy(value):
             digest.update(name.encode())
             digest.update(tensor_bytes(value))
     return digest.hexdigest()
@@ -81,6 +87,19 @@ def note_weights(ledger: Ledger, record: RunRecord, tensors: Iterable[Any]) -> N
     with ledger.transaction():
         tracking.enter_core(ledger, record)
         index.note_checksums(ledger, record.core_key, checksums)
+
+
+def stale_among(ledger: Ledger, record: RunRecord, tensors: Iterable[tuple[str, Tensor]]) -> list[str]:
+    """The names of the tensors that another core than the record's has produced, by training on an erased example."""
+
+    @cache
+    def is_stale(core: str) -> bool:
+        table = None if core == record.core_key else cores.of_core(ledger, core)
+        # Without some of its validation examples, a fit may well give the same weights again.
+        return table is not None and bool(judge(ledger, table).erased[: cores.sizes(ledger)[core][1]].any())
+
+    producers = ((name, index.producers(ledger, [disk.checksum_of(tensor_bytes(tensor))])) for name, tensor in tensors)
+    return [name for name, found in producers if any(is_stale(core) for _, core in found)]
 
 
 def find_trained(ledger: Ledger, tensors: Mapping[str, Tensor]) -> list[str]:

@@ -1,7 +1,8 @@
 """Every use of a private attribute of Lightning or torch. One that has been renamed is refused, never passed over."""
 
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from itertools import islice
 from operator import attrgetter
 from types import SimpleNamespace
@@ -30,6 +31,17 @@ def _get(owner: object, path: str) -> Any:
 def _set(owner: object, name: str, value: object) -> None:
     _get(owner, name)
     setattr(owner, name, value)
+
+
+def refuse_other_lightning(*things: object) -> None:
+    """Refuse objects of the package `pytorch_lightning`. It has classes of its own, which `lightning` does not know."""
+    for kind in map(type, things):
+        if any(base.__module__.startswith("pytorch_lightning.") for base in kind.__mro__):
+            raise UnlearningError(
+                f"{kind.__name__} comes from the package pytorch_lightning, whose classes do not work with those of "
+                "lightning, which torch_unlearn uses. Replace `pytorch_lightning` by `lightning.pytorch` in every "
+                "import, as in `import lightning.pytorch as pl`. The names are the same."
+            )
 
 
 def callbacks(trainer: Trainer) -> list[Callback]:
@@ -78,6 +90,28 @@ def validate_by_steps(trainer: Trainer) -> None:
     _set(trainer, "_val_check_time_interval", None)
 
 
+def validation_loaders(trainer: Trainer) -> Any:
+    """What a fit is going to validate on, be it the DataModule's or the model's own."""
+    return _get(trainer, "fit_loop.epoch_loop.val_loop._data_source").dataloader()
+
+
+@contextmanager
+def around_validation(trainer: Trainer, block: Callable[[], AbstractContextManager[None]]) -> Iterator[None]:
+    """For the time being, run each validation of a fit inside a `block`, with all its hooks."""
+    loop = _get(trainer, "fit_loop.epoch_loop.val_loop")
+    run = _get(loop, "run")
+
+    def inside() -> Any:
+        with block():
+            return run()
+
+    loop.run = inside
+    try:
+        yield
+    finally:
+        del loop.run
+
+
 def validation_metrics(trainer: Trainer) -> set[str]:
     """The names that the validation of a fit has logged."""
     results = _get(trainer, "fit_loop.epoch_loop.val_loop._results")
@@ -120,6 +154,10 @@ def drop_compiled_steps(model: LightningModule) -> None:
         for name in ("forward", "training_step", "validation_step", "test_step", "predict_step"):
             vars(model).pop(name, None)
         _set(model, "_compiler_ctx", None)
+    for module in model.modules():
+        vars(module).pop("_compiled_call_impl", None)
+        if (inner := dict(module.named_children()).get("_orig_mod")) is not None:
+            vars(module)["forward"] = inner
 
 
 def before_transfer(model: LightningModule, batch: Any) -> Any:

@@ -1,20 +1,27 @@
-"""The Callback that selects the core, and tells the run how its fit goes."""
+"""The Callback that says how the core is selected, and tells the run how its fit goes."""
 
 from multiprocessing.context import get_spawning_popen
 from typing import Any
 
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
+from torch import nn
 
+from torch_unlearn.core.labels import MULTICLASS, check_task
+from torch_unlearn.core.limits import check_count
 from torch_unlearn.core.modes import NO_DETERMINISTIC_KERNEL
+from torch_unlearn.core.samplers.general_bbq import GeneralBBQ
+from torch_unlearn.core.samplers.sampler import Sampler, resolve
+from torch_unlearn.data.text import as_encoder
 from torch_unlearn.errors import UnlearningError
-from torch_unlearn.lightning import _compat, preflight, repeatable
-from torch_unlearn.lightning.datamodule import UnlearningDataModule
-from torch_unlearn.lightning.imports import refuse_other_lightning
-from torch_unlearn.lightning.run import Run
-from torch_unlearn.lightning.sampling import Sampling
+from torch_unlearn.lightning import _compat
+
+SPAWN = (
+    "The strategies ddp_spawn, ddp_fork and ddp_notebook return only weights to the parent process, which would "
+    "never learn the core. Use strategy='ddp'."
+)
 
 
-class SelectiveSampling(Sampling):
+class SelectiveSampling(Callback):
     """A callback that embeds the training set once, runs a sampler on it, and has the model train on that core alone.
 
     Args:
@@ -29,75 +36,86 @@ class SelectiveSampling(Sampling):
         >>> Trainer(callbacks=[SelectiveSampling(GeneralBBQ(budget=0.05, subjects=0.15))]).fit(model, data)
     """
 
+    def __init__(
+        self,
+        sampler: Sampler | None = None,
+        encoder: nn.Module | None = None,
+        seed: int | None = None,
+        *,
+        task: str = MULTICLASS,
+        deterministic: bool = True,
+    ) -> None:
+        self.sampler = GeneralBBQ() if sampler is None else sampler
+        resolve(self.sampler, 1)
+        check_task(task)
+        self.task, self.deterministic = task, deterministic
+        self.encoder = as_encoder(encoder)
+        self.seed: int = getattr(self.sampler, "seed", 0) if seed is None else seed
+        check_count(self.seed, "The seed", least=0)
+
     def __getstate__(self) -> dict[str, Any]:
         # This is the one moment at which the parent process of ddp_spawn can still say no.
         if get_spawning_popen() is not None:
-            preflight.refuse([preflight.SPAWN])
+            raise UnlearningError(SPAWN)
         return vars(self)
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        refuse_other_lightning(trainer)
+        _compat.refuse_other_lightning(trainer)
         if stage != "fit":
             return
-        data = _data(trainer)
-        if data is None or _compat.training_data(trainer) is not data:
+        if not hasattr(data := _compat.training_data(trainer), "latest_run"):
             raise UnlearningError(
                 "SelectiveSampling needs the training data as an UnlearningDataModule. "
                 "Call trainer.fit(model, UnlearningDataModule(train_set))."
             )
-        if data.latest_run is None or not data.latest_run.is_busy:
+        if not (data.latest_run and data.latest_run.is_busy):
             raise UnlearningError(f"{type(data).__name__}.setup must call super().setup(stage).")
-        self.fit_scope.enter_context(repeatable.training_kernels(trainer))
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if run := _run(trainer):
-            run.on_fit_start()
+        _tell(trainer, "on_fit_start")
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if run := _run(trainer):
-            run.on_train_start()
+        _tell(trainer, "on_train_start")
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if run := _run(trainer):
-            run.check_epoch()
+        _tell(trainer, "on_epoch_start")
 
-    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
-        if run := _run(trainer):
-            run.on_step_start()
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        _tell(trainer, "on_step_start", batch)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        _tell(trainer, "on_steps_over")
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if run := _run(trainer):
-            run.on_validation_start()
+        _tell(trainer, "before_use")
 
-    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if run := _run(trainer):
-            run.on_validation_end()
+    on_test_start = on_predict_start = on_validation_start
 
-    def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if run := _run(trainer):
-            run.group.on_all_ranks(run.check_usable)
-
-    on_predict_start = on_test_start
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        _tell(trainer, "on_dump", checkpoint)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if stage == "fit" and (data := _data(trainer)):
-            self.fit_scope.close()
-            data.on_fit_over(has_failed=False)
+        if stage == "fit":
+            _tell(trainer, "on_fit_over", False)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        if trainer.state.fn == "fit" and (data := _data(trainer)):
-            self.fit_scope.close()
-            data.on_fit_over(has_failed=True)
+        if trainer.state.fn == "fit":
+            _tell(trainer, "on_fit_over", True)
             if self.deterministic and "does not have a deterministic implementation" in str(exception):
                 exception.add_note(NO_DETERMINISTIC_KERNEL)
 
 
-def _data(trainer: Trainer) -> UnlearningDataModule | None:
-    data = getattr(trainer, "datamodule", None)
-    return data if isinstance(data, UnlearningDataModule) else None
+def _tell(trainer: Trainer, event: str, *arguments: Any) -> None:
+    """Call a method of the `Run` of the Trainer's model, if it has one."""
+    run = getattr(getattr(trainer, "datamodule", None), "latest_run", None)
+    if run is not None and run.model is trainer.lightning_module:
+        getattr(run, event)(*arguments)
 
 
-def _run(trainer: Trainer) -> Run | None:
-    """The run of the Trainer's model."""
-    run = (data := _data(trainer)) and data.latest_run
-    return run if run and run.model is trainer.lightning_module else None
+def sampling_of(trainer: Trainer) -> SelectiveSampling:
+    found = [callback for callback in _compat.callbacks(trainer) if isinstance(callback, SelectiveSampling)]
+    if len(found) > 1:
+        raise UnlearningError(f"The Trainer has {len(found)} SelectiveSampling callbacks. Keep one.")
+    if not found:
+        raise UnlearningError("UnlearningDataModule needs a core. Add SelectiveSampling() to the Trainer's callbacks.")
+    return found[0]

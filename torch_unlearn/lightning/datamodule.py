@@ -1,32 +1,58 @@
-"""The DataModule that wraps a dataset and takes requests."""
+"""The DataModule that wraps a dataset and takes requests, and the plugin that its checkpoints pass through."""
 
+import copy
+import os
 import warnings
-from typing import Any, NoReturn
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
+from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor
 from torch.utils.data import Dataset, Subset
 
+from torch_unlearn.core.group import Group
 from torch_unlearn.core.ids import Id, distinct
-from torch_unlearn.core.labels import MULTILABEL, count_classes
+from torch_unlearn.core.labels import count_classes
 from torch_unlearn.core.receipt import Receipt
 from torch_unlearn.data.batches import Batches
+from torch_unlearn.data.keys import Key
 from torch_unlearn.data.source import Source
 from torch_unlearn.errors import UnlearningError
-from torch_unlearn.files.record import RunRecord
-from torch_unlearn.lightning.checkpoint_io import GuardedIO
-from torch_unlearn.lightning.converting import Converted, arguments_for
-from torch_unlearn.lightning.datasets import Datasets
-from torch_unlearn.lightning.extension import extend_run
-from torch_unlearn.lightning.loaders import listed
-from torch_unlearn.lightning.probe import LinearProbe
+from torch_unlearn.files import checkpoints, disk, tracking
+from torch_unlearn.files.project import find_ledger, lost
+from torch_unlearn.files.record import KEY, RunRecord
+from torch_unlearn.files.search import locked_search
+from torch_unlearn.files.walk import Walk
+from torch_unlearn.ledger.ledger import Ledger
+from torch_unlearn.lightning import _compat, converted
+from torch_unlearn.lightning.datasets import Datasets, Given, Loaders, arranged_like
+from torch_unlearn.lightning.guard import is_watched, watch
+from torch_unlearn.lightning.linear_probe import LinearProbe
+from torch_unlearn.lightning.network_run import NetworkRun
+from torch_unlearn.lightning.outputs import TrackedIO, as_saved
+from torch_unlearn.lightning.probe_run import ProbeRun
 from torch_unlearn.lightning.run import Run, State
 from torch_unlearn.requests.recording import readmit
 from torch_unlearn.requests.request import Names, Reference
 
 
-class UnlearningDataModule(Datasets, Converted):
+def kind_of_run(model: LightningModule | None) -> type[Run]:
+    """The one place where a model is asked whether it is a probe or a network."""
+    return ProbeRun if isinstance(model, LinearProbe) else NetworkRun
+
+
+def check_kind(model: LightningModule, record: RunRecord, path: Path) -> None:
+    if record.kind != kind_of_run(model).kind:
+        raise UnlearningError(
+            f"{path} holds another kind of model than a {type(model).__name__}. Use one that matches."
+        )
+
+
+class UnlearningDataModule(LightningDataModule):
     """A DataModule that gives the Trainer the core that `SelectiveSampling` picks, and erases people on request.
 
     Args:
@@ -45,6 +71,9 @@ class UnlearningDataModule(Datasets, Converted):
         input_key: Where a row has its input, if not in the usual place: a key of a dict, a place in a tuple, or
             columns of a DataFrame. Likewise `label_key`, which may name a class that stands beside another target.
         balance: Draw each class equally often in a network's training, by the counts of the surviving core.
+        per_class: Draw batches with this many examples of each of their classes, as metric learning needs.
+        val_steers: Whether the validation that runs in a network's fit counts as used, so that erasing one of its
+            examples retrains. With False, it may neither be monitored nor change the model.
         sampler: A WeightedRandomSampler with a weight for each class, which is taken to mean `balance=True`.
         loader_options: pin_memory, persistent_workers, prefetch_factor, worker_init_fn, multiprocessing_context
             and timeout, as for a DataLoader.
@@ -55,9 +84,47 @@ class UnlearningDataModule(Datasets, Converted):
         >>> data.unlearn(subjects=["ann"], reference="TICKET-17")
     """
 
-    # The run of the latest fit, and while that is starting, the one before it.
-    latest_run: Run | None = None
-    _earlier_run: Run | None = None
+    def __init__(
+        self,
+        train_dataset: Dataset,
+        val_dataset: Dataset | Loaders | None = None,
+        test_dataset: Dataset | Loaders | None = None,
+        ids: Any = None,
+        subjects: Any = None,
+        batch_size: int = 128,
+        num_workers: int = 0,
+        train_transform: Callable | None = None,
+        name: str | None = None,
+        ledger: str | Path | None = None,
+        *,
+        val_ids: Any = None,
+        val_subjects: Any = None,
+        test_ids: Any = None,
+        test_subjects: Any = None,
+        classes: list[str | None] | None = None,
+        input_key: Key = None,
+        label_key: Key = None,
+        collate_fn: Callable | None = None,
+        shuffle: bool = True,
+        drop_last: bool = False,
+        balance: bool = False,
+        per_class: int | None = None,
+        val_steers: bool = True,
+        sampler: Any = None,
+        **loader_options: Any,
+    ) -> None:
+        super().__init__()
+        given = {
+            "train": Given(train_dataset, ids, subjects),
+            "val": Given(val_dataset, val_ids, val_subjects),
+            "test": Given(test_dataset, test_ids, test_subjects),
+        }
+        usual = (input_key, label_key), batch_size, num_workers, train_transform, name, ledger, classes
+        order = shuffle, drop_last, balance, per_class
+        self.sets = Datasets(given, *usual, collate_fn, *order, val_steers, sampler, loader_options)
+        if val_dataset is None and type(self).val_dataloader is UnlearningDataModule.val_dataloader:
+            # Lightning takes a hook that is not overridden to mean that there is no such data.
+            self.val_dataloader = partial(LightningDataModule.val_dataloader, self)  # type: ignore[method-assign]
 
     @classmethod
     def from_datamodule(
@@ -80,31 +147,54 @@ class UnlearningDataModule(Datasets, Converted):
         Example:
             >>> data = UnlearningDataModule.from_datamodule(MyDataModule(), subjects="patient")
         """
-        data = cls(**arguments_for(own, ids, subjects, options))
-        data.stand_in_for(own)
+        data = cls(**converted.arguments_for(own, ids, subjects, options))
+        data.sets.own = own
+        for hook in (hook for hook in converted.BATCH_HOOKS if is_overridden(hook, own)):
+            setattr(data, hook, getattr(own, hook))
         return data
 
+    # Hidden from the type checker, which would otherwise accept any name.
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            """A converted DataModule's own attributes come first, and then the arguments of this one."""
+            if name.startswith("_") or "sets" not in vars(self):
+                return object.__getattribute__(self, name)
+            return getattr(self.sets.own if hasattr(self.sets.own, name) else self.sets, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # A Trainer of the other package does this first, and would next fail with "Expected a parent".
+        if name == "trainer":
+            _compat.refuse_other_lightning(value)
+        if "sets" in vars(self) and name in ("val_dataset", "test_dataset"):
+            self.sets.given[name.removesuffix("_dataset")].dataset = value
+        elif "sets" in vars(self) and name in Datasets.__dataclass_fields__:
+            setattr(self.sets, name, value)
+        else:
+            super().__setattr__(name, value)
+
     def __getstate__(self) -> dict[str, Any]:
-        """A copy has the datasets and the ledger. It answers for no model until it is fitted."""
-        ledger = self.ledger if self.found_ledger is None else self.found_ledger.path
-        return (
-            vars(self) | dict.fromkeys(("trainer", "found_ledger", "latest_run", "_earlier_run")) | {"ledger": ledger}
-        )
+        return vars(self) | {"trainer": None, "sets": copy.copy(self.sets)}
+
+    @property
+    def hparams(self) -> Any:
+        return super().hparams if self.sets.own is None else self.sets.own.hparams
 
     @property
     def run(self) -> Run:
-        if self.latest_run is None:
+        run: Run | None = self.sets.latest_run
+        if run is None:
             raise UnlearningError(
                 "This DataModule has not been fitted. Call trainer.fit with the SelectiveSampling callback first, "
                 "or use unlearn_checkpoint for a saved model."
             )
-        return self.latest_run
+        return run
 
     @property
     def train_dataset(self) -> Any:
         """The training set or, during a fit, its core."""
-        dataset = self.source.rows.dataset
-        return Subset(dataset, self.queried_indices) if self.latest_run and self.latest_run.is_busy else dataset
+        dataset, run = self.sets.source.rows.dataset, self.sets.latest_run
+        return Subset(dataset, self.queried_indices) if run and run.is_busy else dataset
 
     @property
     def queried_ids(self) -> list[Id]:
@@ -114,7 +204,7 @@ class UnlearningDataModule(Datasets, Converted):
     @property
     def queried_indices(self) -> list[int]:
         """Their indices in the training set."""
-        return self.source.indices_of(self.queried_ids)
+        return self.run.core_indices()
 
     @property
     def queried_subjects(self) -> list[Id]:
@@ -182,11 +272,9 @@ class UnlearningDataModule(Datasets, Converted):
         Example:
             >>> data.reselect()
         """
-        if train_dataset is None and (ids is not None or subjects is not None):
-            raise UnlearningError("`ids` and `subjects` describe a new dataset. Pass that too.")
-        training_set = self.training_set if train_dataset is None else (train_dataset, listed(ids), listed(subjects))
+        given = _new_data(train_dataset, ids, subjects)
         with self.run.driver() as driver:
-            driver.renew("reselect", lambda: self.run.select_again(training_set, self.run.current, drop_missing))
+            driver.renew("reselect", lambda: self.run.reselected(given, drop_missing))
 
     def extend(self, train_dataset: Dataset | None = None, *, ids: Any = None, subjects: Any = None) -> None:
         """Query new examples against the core, keep all of that core, and train once. The old data may be gone.
@@ -206,11 +294,9 @@ class UnlearningDataModule(Datasets, Converted):
         Example:
             >>> data.extend(this_week, ids=file_names, subjects=owners)
         """
-        if train_dataset is None and (ids is not None or subjects is not None):
-            raise UnlearningError("`ids` and `subjects` describe a new dataset. Pass that too.")
-        run, new = self.run, None if train_dataset is None else (train_dataset, listed(ids), listed(subjects))
-        with run.driver() as driver:
-            driver.renew("extend", lambda: extend_run(self, run.trainer, run.model, new, run.current))
+        given = _new_data(train_dataset, ids, subjects)
+        with self.run.driver() as driver:
+            driver.renew("extend", lambda: self.run.extended(given))
 
     def readmit(self, indices: Any = None, *, ids: Any = None, subjects: Any = None) -> None:
         """Undo a mistaken erasure, on the record. The examples can come back at the next `reselect()` or fit.
@@ -228,39 +314,28 @@ class UnlearningDataModule(Datasets, Converted):
     def setup(self, stage: str) -> None:
         if (trainer := self.trainer) is None:
             return
-        self.share_trainer(trainer)
-        model, run = trainer.lightning_module, self.latest_run
-        guard = GuardedIO(trainer, self)
+        if self.sets.own is not None:
+            converted.share_trainer(self.sets.own, trainer)
+        model, run, guard = trainer.lightning_module, self.sets.latest_run, GuardedIO(trainer, self)
         if stage != "fit":
             trainer.strategy.checkpoint_io = guard
-            if run is None and isinstance(model, LinearProbe) and model.record and model.loaded_from:
-                guard.join_ledger(model.record, model.loaded_from)
-                self.adopt(trainer, model, model.record)
+            if run is None and (loaded := kind_of_run(model).loaded(model)):
+                guard.join_ledger(*loaded)
+                self.adopt(trainer, model, loaded[0])
             return
         if run is None or run.state is not State.RETRAINING:
-            new = Run(self, trainer, model)
-            new.prepare(guard)
-            new.start()
-            self.source, self.held_out = self.read_sources(*self.training_set)
-            self._earlier_run, self.latest_run = run, new
+            kind_of_run(model)(self, trainer, model).begin(guard)
         self.run.on_setup()
 
-    def adopt(self, trainer: Trainer, model: LightningModule, record: RunRecord) -> Run:
+    def adopt(self, trainer: Trainer, model: LightningModule, record: RunRecord) -> None:
         """Answer for a model whose record comes from a checkpoint."""
-        self.latest_run = Run(self, trainer, model)
-        self.latest_run.take(record)
-        return self.latest_run
-
-    def on_fit_over(self, has_failed: bool) -> None:
-        """End the latest fit. If it was refused before it trained, the one before it still stands."""
-        if self.latest_run is not None and not self.latest_run.on_fit_over(has_failed):
-            self.latest_run = self._earlier_run
-        self._earlier_run = None
+        self.sets.latest_run = kind_of_run(model)(self, trainer, model)
+        self.run.take(record)
 
     def state_dict(self) -> dict[str, Any]:
         """The core's ids, subjects, labels and digests, and the frozen settings."""
-        learner = self.latest_run and self.latest_run.learner
-        return {name: torch.from_numpy(a) for name, a in learner.record.manifest.state().items()} if learner else {}
+        state = self.run.select_once().manifest.state() if self.sets.latest_run else {}
+        return {name: torch.from_numpy(array) for name, array in state.items()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> NoReturn:
         raise UnlearningError("A core is restored together with its model. Pass ckpt_path to the Trainer.")
@@ -275,15 +350,103 @@ class UnlearningDataModule(Datasets, Converted):
     def train_dataloader(self) -> Any:
         return self.run.train_loader()
 
-    def held_out_batches(self, source: Source, whole: bool) -> Batches:
-        run, model = self.latest_run, self.trainer.lightning_module if self.trainer else None
+    def val_dataloader(self) -> Any:
+        return self._held_out_loaders("val", whole=False)
+
+    def test_dataloader(self) -> Any:
+        return self._held_out_loaders("test", whole=False)
+
+    def predict_dataloader(self) -> Any:
+        """The test set or, without one, the validation set. It is whole, so that predictions keep their indices."""
+        if (own := self.sets.own) is not None and is_overridden("predict_dataloader", own):
+            return converted.loader_after_setup(own, "predict")
+        split = "val" if self.sets.test_dataset is None and self.sets.val_dataset is not None else "test"
+        return self._held_out_loaders(split, whole=not (self.sets.latest_run and self.run.is_busy))
+
+    def _held_out_loaders(self, split: str, whole: bool) -> Any:
+        if not (sources := self.sets.sets_of(split)):
+            raise UnlearningError(f"This DataModule has no {split}_dataset. Pass one.")
+        loaders = [self.sets.loader(source, self._held_out_batches(source, whole)) for source in sources]
+        return arranged_like(self.sets.given[split].dataset, loaders)
+
+    def _held_out_batches(self, source: Source, whole: bool) -> Batches:
+        run, model = self.sets.latest_run, self.trainer.lightning_module if self.trainer else None
         if run is not None and run.model is model and run.state is not State.STARTING:
             run.check_usable()
-        record = model.record if isinstance(model, LinearProbe) else None
-        record = record or (run.select_once() if run else None)
-        classes = record.manifest.classes if record else self.classes or self.source.rows.class_names
-        indices = range(len(source.dataset_ids.ids)) if whole or run is None else run.usable(source)
-        if not isinstance(model, LinearProbe):
-            return self.batches(source, indices, classes)
-        width = record.num_classes if record and model.task == MULTILABEL else model.label_width
-        return self.batches(source, indices, classes, model.preparation, width)
+        indices = range(len(source.dataset_ids.ids)) if whole or run is None else run.held_out_indices(source)
+        return kind_of_run(model).batches(self.sets, model, source, indices, run and run.select_once())
+
+
+def _new_data(dataset: Dataset | None, ids: Any, subjects: Any) -> Given | None:
+    if dataset is None and (ids is not None or subjects is not None):
+        raise UnlearningError("`ids` and `subjects` describe a new dataset. Pass that too.")
+    return None if dataset is None else Given(dataset, ids, subjects)
+
+
+class GuardedIO(TrackedIO):
+    """Saves durably, tracks what it saves, and refuses to load what is stale. Lightning's own does none of that."""
+
+    def __init__(self, trainer: Trainer, data: UnlearningDataModule) -> None:
+        self.trainer, self.data, self.sets = trainer, data, data.sets
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "GuardedIO":
+        return self
+
+    def _run(self) -> Run | None:
+        run: Run | None = self.sets.latest_run
+        return run if run is not None and run.model is self.trainer.lightning_module else None
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        checkpoint, place = as_saved(self.trainer, checkpoint), disk.locate(path)
+        if (run := self._run()) is not None:
+            run.save(checkpoint, place, self.trainer)
+        elif is_watched(self.trainer.lightning_module):
+            raise UnlearningError("This DataModule now answers for another model. Give each model its own DataModule.")
+        else:
+            disk.write(place, checkpoints.serialize(checkpoint))
+
+    def remove_checkpoint(self, path: Any) -> None:
+        if (run := self.sets.latest_run) is not None:
+            run.remove(disk.locate(path))
+        elif self.trainer.is_global_zero:
+            disk.remove(disk.locate(path))
+
+    def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: bool | None = None) -> dict[str, Any]:
+        path, run, model = disk.locate(path), self._run(), self.trainer.lightning_module
+        path = (replayed := run and run.replayed_file(path)) or path.resolve()
+        checkpoint = torch.load(path, "cpu", weights_only=False) if weights_only is False else checkpoints.load(path)
+        if replayed or (KEY not in checkpoint and run is None):
+            return dict(checkpoint)
+        check_kind(model, record := RunRecord.of(checkpoint, path), path)
+        Group(self.trainer.world_size > 1).on_rank_zero(lambda: self._admit(record, path, run))
+        if run is not None and run.state is State.STARTING:
+            run.resume(record)
+        elif run is not None and not run.is_busy:
+            run.take(record)
+        elif self.sets.latest_run is None:
+            self.data.adopt(self.trainer, model, record)
+        elif run is None:
+            watch(model, self.sets.found_ledger, record)
+        return dict(checkpoint)
+
+    def join_ledger(self, record: RunRecord, path: Path) -> Ledger | None:
+        """A checkpoint's ledger, which the DataModule takes unless it has one. It may be missing."""
+        sets = self.sets
+        if self.trainer.is_global_zero:
+            chosen = sets.found_ledger.path if sets.found_ledger else sets.ledger
+            if chosen is not None and not Path(chosen).expanduser().exists():
+                return None
+            if (ledger := find_ledger(record.ledger, path, chosen)) is not None:
+                sets.found_ledger = sets.found_ledger or ledger
+        return sets.found_ledger
+
+    def _admit(self, record: RunRecord, path: Path, run: Run | None) -> None:
+        """Refuse a stale checkpoint, and track any other."""
+        if (ledger := self.join_ledger(record, path)) is None:
+            if run is not None:
+                raise lost(record.ledger, path)
+            return
+        tracking.refuse_stale(ledger, record, path)
+        if os.access(ledger.path, os.W_OK):
+            with locked_search(ledger, path, Walk()):
+                pass

@@ -1,5 +1,6 @@
 """Trying a range of budgets on data that is embedded once. No erased example is read, and nothing is written."""
 
+import dataclasses
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -7,7 +8,6 @@ from statistics import median
 
 import numpy as np
 import torch
-from lightning.pytorch import LightningModule, Trainer
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -16,7 +16,6 @@ from torch_unlearn.checkpoint.opened import Build
 from torch_unlearn.checkpoint.rebuild import call_build
 from torch_unlearn.core import fixed
 from torch_unlearn.core.classifier import CoreSetClassifier
-from torch_unlearn.core.fixed import exact_device
 from torch_unlearn.core.heads import Head, Ridge
 from torch_unlearn.core.ids import id_order
 from torch_unlearn.core.labels import MULTICLASS
@@ -24,18 +23,13 @@ from torch_unlearn.core.pool import Pool
 from torch_unlearn.core.samplers.general_bbq import GeneralBBQ
 from torch_unlearn.core.samplers.growth import grow
 from torch_unlearn.core.samplers.sampler import Sampler, Uniform, query, resolve
-from torch_unlearn.data.classes import Numbering, number_labels
-from torch_unlearn.data.embedding import Embedded, embed
+from torch_unlearn.data.classes import Numbering
 from torch_unlearn.data.seeding import isolated
 from torch_unlearn.data.source import Source
 from torch_unlearn.errors import UnlearningError
 from torch_unlearn.files import disk
 from torch_unlearn.files.disk import PathLike
-from torch_unlearn.lightning import preflight
-from torch_unlearn.lightning.datasets import Datasets
-from torch_unlearn.lightning.sampling import sampling_of
-from torch_unlearn.lightning.selection import head_of
-from torch_unlearn.lightning.targets import encoder_of, task_of
+from torch_unlearn.lightning.run import Run
 from torch_unlearn.planning.options import BudgetPlan, Option, check_plot, draw
 from torch_unlearn.requests.screening import Screening
 
@@ -55,56 +49,30 @@ class Embeddings:
     tested_on: str
 
 
-class Reader:
-    """Embeds what is left of a run's datasets."""
+def _embed_survivors(run: Run) -> Embeddings:
+    """The training set, with the validation set, else the test set, else a part of itself to test on."""
+    sets, selector = run.sets, dataclasses.replace(run.selector(), takes_any_target=False)
+    if selector.task != MULTICLASS:
+        raise UnlearningError("A plan compares accuracy, which needs one class an example. Fit a few budgets instead.")
+    found, dataset = sets.ledger_for(run.trainer, make=False), sets.described(sets.source, None)
+    ledger = found and found.scratch()
 
-    def __init__(self, trainer: Trainer, model: LightningModule, data: Datasets) -> None:
-        self.data, self.encoder, self.device = data, encoder_of(trainer, model), trainer.strategy.root_device
-        if task_of(trainer, model) != MULTICLASS:
-            raise UnlearningError(
-                "A plan compares accuracy, which needs one class an example. Fit a few budgets instead."
-            )
-        self.are_classes = isinstance(getattr(model, "num_classes", None), int)
-        self.progress = trainer.progress_bar_callback is not None
-        found = data.ledger_for(trainer, make=False)
-        self.ledger = found and found.scratch()
-        self.dataset = data.described(data.source, None)
-
-    def read(self) -> Embeddings:
-        """The training set, with the validation set, else the test set, else a part of itself to test on."""
-        data, source, dataset = self.data, self.data.source, self.data.source.dataset_ids
-        indices = self._survivors(source)
-        if len(indices) < _FEWEST:
-            raise UnlearningError(f"Only {len(indices)} examples are left, and a plan needs {_FEWEST}. Add data.")
-        ids = [dataset.ids[index] for index in indices]
-        subjects = None if dataset.subjects is None else [dataset.subjects[index] for index in indices]
-        rows, seen = self._embed(source, indices)
-        known = data.classes or source.rows.class_names
-        labels, names = number_labels(seen.labels.tolist(), ids, known, None, are_classes=self.are_classes)
-        classes = max(len(names or ()), int(labels.max()) + 1)
-        exact = exact_device(self.device)
-        pool = Pool(ids, labels.to(exact), rows, exact, subjects=subjects).labelled()[0]
-
-        for split, name in (("val", "the validation set"), ("test", "the test set")):
-            other = data.held_out.get(split)
-            if other is None or preflight.overlap(source.rows.dataset, other.rows.dataset):
-                continue
-            if usable := self._survivors(other):
-                held = self._embed(other, usable)
-                return Embeddings(pool, classes, *held.labelled(Numbering(names)), name)
-        return _holding_out(pool, classes)
-
-    def _survivors(self, source: Source) -> list[int]:
+    def survivors(source: Source) -> list[int]:
         order = id_order(source.dataset_ids.ids)
-        if self.ledger is None:
-            return list(order)
+        if ledger is None:
+            return order
         # A held-out set has no core to be recognised by, so it answers to the training set's ids.
-        screening = Screening(self.ledger, self.dataset, list(dict.fromkeys([source, self.data.source])))
+        screening = Screening(ledger, dataset, list(dict.fromkeys([source, sets.source])))
         keep = screening.survivors(reads_erased=False, reads_all=True).tolist()
         return [index for index in order if keep[index]]
 
-    def _embed(self, source: Source, indices: list[int]) -> Embedded:
-        return embed(source, indices, self.encoder, self.device, self.data.worker_options(), self.progress)
+    if len(indices := survivors(sets.source)) < _FEWEST:
+        raise UnlearningError(f"Only {len(indices)} examples are left, and a plan needs {_FEWEST}. Add data.")
+    pool, _, names, classes = selector.labelled(selector.read(sets.source, indices, lambda _: None))
+    if (held := selector.held_out(("val", "test"), survivors)) is None:
+        return _holding_out(pool, classes)
+    rows, labels = selector.embed(held.source, held.indices).labelled(Numbering(names))
+    return Embeddings(pool, classes, rows, labels, f"the {held.name}")
 
 
 def people_of(pool: Pool) -> NDArray[np.int64]:
@@ -148,12 +116,13 @@ def plan_budgets(build: Build, *, plot: PathLike | None = None) -> BudgetPlan:
     path = None if plot is None else disk.locate(plot)
     if path is not None:
         check_plot(path)
-    trainer, model, data = call_build(build)
+    run = call_build(build).new_run()
+    selector = run.selector()
     with isolated():
-        embeddings = Reader(trainer, model, data).read()
-    pool, trials = embeddings.pool, _Trials(embeddings, head_of(model))
+        embeddings = _embed_survivors(run)
+    pool, trials = embeddings.pool, _Trials(embeddings, selector.head)
     with fixed.full_precision(pool.device):
-        tried = [trials.run(*named) for named in _samplers(sampling_of(trainer).sampler, pool.subjects is not None)]
+        tried = [trials.run(*named) for named in _samplers(selector.sampler, pool.subjects is not None)]
     options = [option for option in tried if option is not None]
     notes = trials.notes()
     if len(options) < len(tried):

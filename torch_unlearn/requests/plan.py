@@ -2,16 +2,18 @@
 
 import shlex
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from functools import cache
 from pathlib import Path
 from typing import Any
 
+from torch_unlearn.errors import UnlearningError
 from torch_unlearn.files import disk
 from torch_unlearn.files.headers import read_header
 from torch_unlearn.files.project import DELETE
-from torch_unlearn.files.record import FORMAT, RunRecord
+from torch_unlearn.files.record import FORMAT, LAST, OTHER, RunRecord
 from torch_unlearn.files.search import Search
 from torch_unlearn.files.tracking import update_command
 from torch_unlearn.ledger import cores, index
@@ -145,7 +147,7 @@ class Planner:
             return file.generation, file.is_top_k == is_top_k, file.path == self.means.named, not file.is_copy
 
         recent = [file for file in self.sources.get(run, ()) if file.generation >= generation]
-        return max(reversed(recent), key=merit, default=None)
+        return next((file for file in sorted(recent, key=merit)[::-1] if _weights_in(file) != OTHER), None)
 
     def plan(self) -> Plan:
         with self.ledger.connected():
@@ -200,11 +202,20 @@ class Planner:
         if file.kind == FOREIGN or (file.kind == EXPORT and _is_altered(self.found, file)):
             why = "another program wrote it or keeps it. Make it again from the new model, or delete it (purge does)"
             return self._blocked(step, why)
+        if (which := _weights_in(file)) == OTHER and file.path != self.means.named:
+            why = "its weights were changed after the fit. Make it again from the new model, or delete it (purge does)"
+            return self._blocked(step, why)
         if file.kind == PROBE and generation == file.generation:
             return replace(step, action=Action.UPDATE, source=file)
         if file.kind == EXPORT and file.run not in self.means.restore and read_header(file.path).inputs is not None:
             return self._needing_code(step, "only the model's code can write it again", source)
-        if file.kind == NETWORK and file.is_top_k and not file.is_copy and file.path != self.means.named:
+        if (
+            file.kind == NETWORK
+            and file.is_top_k
+            and not file.is_copy
+            and file.path != self.means.named
+            and which == LAST
+        ):
             # A retraining gives its best checkpoints other names.
             latest = model.generation if model and self._takes_model(file.run, generation) else generation
             successor = self.source(file.run, latest, True)
@@ -239,6 +250,13 @@ class Planner:
         """The step that leaves a file as it is. One that is clean holds nothing up."""
         reason = f"{step.file} {'holds' if step.is_stale else 'may hold'} an erased example, and {why}"
         return Step(step.file, step.verdict, reason=None if step.state == "clean" else reason)
+
+
+def _weights_in(file: File) -> str:
+    """Whether a file was saved with the last weights of its fit, the best or others."""
+    with suppress(UnlearningError):
+        return LAST if file.kind == PROBE else read_header(file.path).weights
+    return LAST
 
 
 def _is_altered(found: Search, file: File) -> bool:

@@ -74,6 +74,7 @@ class ProbeLearner:
         return []
 
     def verify(self, checkpoint: dict[str, Any]) -> bool:
+        """Whether a checkpoint has the bits of a fresh fit on `record`."""
         state, manifest = checkpoint["state_dict"], self.record.manifest
         head = head_state(state)
         on_gpu = torch.cuda.is_available() and not self.record.conditions["device"].startswith("cpu")

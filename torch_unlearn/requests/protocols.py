@@ -57,25 +57,26 @@ class Identities:
     Attributes:
         contents: Digests of the inputs alone, before any transform. They survive a change of name, id or label.
         fingerprints: Digests of the inputs and labels as a model gets them.
+        parts: For a row that holds several inputs, what `several_inputs` has found of them.
     """
 
     contents: NDArray[np.uint8]
     fingerprints: NDArray[np.uint8]
     labels: NDArray[np.object_]
+    parts: NDArray[np.object_]
 
     @classmethod
     def blank(cls, count: int) -> "Identities":
         contents, fingerprints = np.zeros((2, count, DIGEST_SIZE), np.uint8)
-        return cls(contents, fingerprints, np.full(count, None, dtype=object))
+        return cls(contents, fingerprints, *np.full((2, count), None, dtype=object))
 
     @classmethod
     def joined(cls, parts: Sequence["Identities"]) -> "Identities":
         return cls(*(np.concatenate(arrays) for arrays in zip(*(vars(part).values() for part in parts), strict=True)))
 
     def put(self, places: Sequence[int] | NDArray[np.int64], read: "Identities") -> None:
-        self.contents[places] = read.contents
-        self.fingerprints[places] = read.fingerprints
-        self.labels[places] = read.labels
+        for name, values in vars(read).items():
+            getattr(self, name)[places] = values
 
 
 class Split(Protocol):
@@ -121,15 +122,18 @@ class NewCore(NamedTuple):
 
 
 class Learner(Protocol):
-    """A model that can forget. There is one for probes, and one for networks.
+    """A model that can forget. It is a `Run`, or the head in a probe's checkpoint.
 
     Attributes:
         record: What the model is, or is to be, trained on.
         best: The checkpoint that the last refit ranked first, if it ranked any.
     """
 
-    record: RunRecord
-    best: Path | None
+    @property
+    def record(self) -> RunRecord: ...
+
+    @property
+    def best(self) -> Path | None: ...
 
     def check(self, record: RunRecord | None) -> None:
         """Refuse a refit that could not be done, on `record` or on a core yet to be selected. Nothing changes."""
@@ -139,9 +143,6 @@ class Learner(Protocol):
 
     def checkpoint(self) -> dict[str, Any]:
         """The model's checkpoint as it is now. Under `ddp` every rank must ask."""
-
-    def verify(self, checkpoint: dict[str, Any]) -> bool:
-        """Whether a checkpoint has the bits of a fresh fit on `record`."""
 
 
 class CannotCompare(UnlearningError):

@@ -8,6 +8,7 @@ from torch_unlearn.files import checkpoints, disk, tracking
 from torch_unlearn.files.checkpoints import Model, head_state
 from torch_unlearn.files.exports import Graph, Inputs, write_export
 from torch_unlearn.files.headers import read_header
+from torch_unlearn.files.record import BEST, LAST
 from torch_unlearn.files.search import Search
 from torch_unlearn.ledger import index
 from torch_unlearn.ledger.index import EXPORT
@@ -58,6 +59,9 @@ class Updater:
 
     def _update(self, step: Step) -> None:
         file, model = step.file, self._new_model(step)
+        # A file that was saved with the best weights stays one.
+        which = BEST if file.is_top_k and read_header(file.path).weights == BEST else LAST
+        model = model._replace(record=dataclasses.replace(model.record, weights=which))
         flags = {"is_top_k": file.is_top_k, "is_copy": file.is_copy}
         if file.kind == EXPORT:
             header = read_header(file.path)

@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from PIL.Image import Image
 from torch import Tensor, nn
-from torchmetrics import MeanMetric
+from torchmetrics import MeanMetric, Metric
+from torchmetrics.functional.classification import binary_average_precision
+from torchmetrics.utilities import dim_zero_cat
 
 from torch_unlearn.core.classifier import CoreSetClassifier
 from torch_unlearn.core.fixed import full_precision
@@ -22,9 +24,30 @@ from torch_unlearn.data.text import as_encoder
 from torch_unlearn.errors import UnlearningError
 from torch_unlearn.files.record import KEY, RunRecord
 from torch_unlearn.lightning import _compat
-from torch_unlearn.lightning.datasets import Datasets
-from torch_unlearn.lightning.loading import CheckedModule
-from torch_unlearn.lightning.metrics import MeanAveragePrecision
+from torch_unlearn.lightning.guard import CheckedModule
+
+
+class MeanAveragePrecision(Metric):
+    """Average precision, averaged over the labels that occur. It need not be told how many there are."""
+
+    higher_is_better = True
+    scores: list[Tensor]
+    flags: list[Tensor]
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.add_state("scores", [], dist_reduce_fx="cat")
+        self.add_state("flags", [], dist_reduce_fx="cat")
+
+    def update(self, scores: Tensor, flags: Tensor) -> None:
+        self.scores.append(scores)
+        self.flags.append(flags.long())
+
+    def compute(self) -> Tensor:
+        # On a GPU, deterministic mode refuses the cumulative sums.
+        scores, flags = dim_zero_cat(self.scores).cpu(), dim_zero_cat(self.flags).cpu()
+        each = [binary_average_precision(scores[:, label], flags[:, label]) for label in flags.any(0).nonzero()[:, 0]]
+        return (torch.stack(each).mean() if each else torch.zeros(())).to(self.device)
 
 
 class LinearProbe(CheckedModule):
@@ -121,7 +144,7 @@ class LinearProbe(CheckedModule):
     def setup(self, stage: str) -> None:
         if stage != "fit":
             return
-        if not isinstance(getattr(self.trainer, "datamodule", None), Datasets):
+        if not hasattr(getattr(self.trainer, "datamodule", None), "latest_run"):
             raise UnlearningError(
                 "A LinearProbe is fitted with an UnlearningDataModule and the SelectiveSampling callback."
             )

@@ -1,5 +1,6 @@
 """A run's Trainer, model and data, from a LightningCLI config or from the user's function."""
 
+import argparse
 import runpy
 import sys
 from collections.abc import Iterator
@@ -59,6 +60,12 @@ def parse_config(config: str, overrides: list[str]) -> Any:
 
     from torch_unlearn.lightning.datamodule import UnlearningDataModule
 
+    class SavedConfigCLI(LightningCLI):
+        def add_arguments_to_parser(self, parser: Any) -> None:
+            # The config that LightningCLI saves has the arguments of `fit` too.
+            for name in ("ckpt_path", "weights_only"):
+                parser.add_argument(f"--{name}", type=Any, help=argparse.SUPPRESS)
+
     if not Path(config).is_file():
         raise UnlearningError(f"There is no config at {config}. Check the path.")
     # The config may name the user's own classes, as it could with `python -m`.
@@ -66,7 +73,7 @@ def parse_config(config: str, overrides: list[str]) -> Any:
     try:
         # LightningCLI warns if it is given arguments while the process has some too.
         with own_arguments(config):
-            return LightningCLI(
+            return SavedConfigCLI(
                 LightningModule,
                 UnlearningDataModule,
                 save_config_callback=None,
@@ -75,7 +82,6 @@ def parse_config(config: str, overrides: list[str]) -> Any:
                 seed_everything_default=0,
                 args=["--config", config, *overrides],
                 run=False,
-                auto_configure_optimizers=False,
                 parser_kwargs={"exit_on_error": False},
             )
     except (ArgumentError, TypeError, ValueError) as error:

@@ -1,21 +1,128 @@
-"""Keeping a retraining's checkpoints in a hidden folder until it has finished."""
+"""Where a Trainer's checkpoints go and what they hold. Those of a retraining wait in a hidden folder."""
 
 import dataclasses
+import logging
 import shutil
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint, ModelSummary
+from lightning.pytorch.cli import SaveConfigCallback
+from lightning.pytorch.loggers.logger import DummyLogger
+from lightning.pytorch.plugins import CheckpointIO
+from lightning.pytorch.profilers import PassThroughProfiler
 from lightning_utilities.core.apply_func import apply_to_collection
 
 from torch_unlearn.core.group import Group
 from torch_unlearn.files import checkpoints, disk
-from torch_unlearn.files.checkpoints import Model
+from torch_unlearn.files.checkpoints import Model, made_plain
+from torch_unlearn.files.exports import OUTPUTS
 from torch_unlearn.ledger import index
 from torch_unlearn.ledger.index import File
 from torch_unlearn.ledger.ledger import Ledger
-from torch_unlearn.lightning.saving import model_checkpoints
+from torch_unlearn.lightning import _compat
+
+# Under Lightning's logger, so that messages appear wherever its own do.
+log = logging.getLogger("lightning.pytorch.torch_unlearn")
+
+
+class TrackedIO(CheckpointIO):
+    """A checkpoint plugin whose files the ledger knows of."""
+
+
+def model_checkpoints(trainer: Trainer) -> list[ModelCheckpoint]:
+    return [callback for callback in trainer.checkpoint_callbacks if isinstance(callback, ModelCheckpoint)]
+
+
+def output_places(trainer: Trainer) -> list[str]:
+    """Where the Trainer's checkpoints go, or go below. A place may be remote."""
+    default = (trainer.logger and trainer.logger.save_dir) or trainer.default_root_dir
+    return [str(saver.dirpath or default) for saver in model_checkpoints(trainer)]
+
+
+def output_folders(trainer: Trainer) -> list[Path]:
+    return [disk.locate(place).resolve() for place in output_places(trainer)]
+
+
+def is_top_k(trainer: Trainer, path: Path) -> bool:
+    names = [name for saver in model_checkpoints(trainer) for name in (saver.best_model_path, *saver.best_k_models)]
+    return any(name and disk.locate(name) == path for name in names)
+
+
+def best_path(trainer: Trainer) -> Path | None:
+    """The checkpoint that the Trainer has ranked first, if it has ranked any."""
+    ranked = [saver.best_model_path for saver in model_checkpoints(trainer) if saver.monitor]
+    return next((Path(path) for path in ranked if path), None)
+
+
+def saved_hyperparameters(values: Mapping[Any, Any]) -> dict[Any, Any]:
+    """Hyperparameters as a checkpoint has them: in plain containers, and without code, such as modules and partials."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return saved_hyperparameters(value)
+        if isinstance(value, Sequence) and not isinstance(value, str | bytes):
+            return (tuple if isinstance(value, tuple) else list)(map(plain, value))
+        return value
+
+    return {name: plain(value) for name, value in values.items() if not callable(value)}
+
+
+def as_saved(trainer: Trainer, checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """A Trainer's checkpoint without code, and without the DataModule, for which the record speaks."""
+    left_out = (type(getattr(trainer, "datamodule", None)).__qualname__, "hparams_type")
+    saved = {
+        key: part for key, part in checkpoint.items() if key not in left_out and not key.startswith("datamodule_h")
+    }
+    if "hyper_parameters" in saved:
+        saved["hyper_parameters"] = saved_hyperparameters(saved["hyper_parameters"])
+    if OUTPUTS in saved and not _has_own_weights(trainer.lightning_module, saved["state_dict"]):
+        del saved[OUTPUTS]
+    return saved
+
+
+def _has_own_weights(model: LightningModule, state: Mapping[str, Any]) -> bool:
+    """Whether a checkpoint has the model's parameters, where a hook might have put an average of them."""
+    return all(state[name].is_set_to(weight) for name, weight in model.named_parameters() if name in state)
+
+
+def dump(trainer: Trainer, model: LightningModule) -> dict[str, Any]:
+    """A model's checkpoint as it is now."""
+    if trainer.lightning_module is not model:
+        trainer.strategy.connect(model)
+    return made_plain(as_saved(trainer, _compat.dump_checkpoint(trainer)))
+
+
+def silence(trainer: Trainer) -> None:
+    """Turn off what a Trainer writes other than through its checkpoint plugin, and what it prints."""
+    trainer.loggers = [DummyLogger()] if trainer.loggers else []
+    trainer.profiler = PassThroughProfiler()  # type: ignore[attr-defined]
+    for saver in model_checkpoints(trainer):
+        saver.save_last = bool(saver.save_last)
+    callbacks = _compat.callbacks(trainer)
+    callbacks[:] = [callback for callback in callbacks if not isinstance(callback, ModelSummary | SaveConfigCallback)]
+    if trainer.progress_bar_callback is not None:
+        trainer.progress_bar_callback.disable()
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Keep Lightning from announcing Trainers and fits that are not the user's."""
+    loggers = [logging.getLogger(name) for name in ("lightning.pytorch", "lightning.fabric")]
+    levels = [logger.level for logger in loggers]
+    try:
+        for logger in loggers:
+            logger.setLevel(max(logger.level, logging.WARNING))
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Checkpoint directory .* exists and is not empty")
+            yield
+    finally:
+        for logger, level in zip(loggers, levels, strict=True):
+            logger.setLevel(level)
 
 
 class Staging:

@@ -12,7 +12,7 @@ from torch_unlearn.data.keys import Key, input_of, places
 from torch_unlearn.errors import UnlearningError
 from torch_unlearn.lightning import _compat
 from torch_unlearn.lightning.datasets import Datasets
-from torch_unlearn.lightning.loading import CheckedModule
+from torch_unlearn.lightning.guard import CheckedModule
 
 
 class _AveragePool(nn.Module):
@@ -101,8 +101,8 @@ class ImageClassifier(CheckedModule):
         return (images / 255 if images.dtype == torch.uint8 else images).to(self.head.weight.dtype)
 
     def _keys(self) -> tuple[Key, Key]:
-        data = getattr(_compat.attached_trainer(self), "datamodule", None)
-        return data.source.rows.keys if isinstance(data, Datasets) else (None, None)
+        sets = getattr(getattr(_compat.attached_trainer(self), "datamodule", None), "sets", None)
+        return sets.source.rows.keys if isinstance(sets, Datasets) else (None, None)
 
     def _split(self, batch: Any) -> tuple[Tensor, Tensor]:
         images, labels = (batch[place] for place in places(batch, *self._keys()))
