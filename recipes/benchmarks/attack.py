@@ -10,8 +10,7 @@ from torch import Tensor, nn
 from torch_unlearn import GeneralBBQ, Pool, Uniform
 from torch_unlearn.audit.attack import measure_membership
 from torch_unlearn.audit.experiments import measure_trace
-from torch_unlearn.audit.lab import Lab, Positions
-from torch_unlearn.audit.simulations import ProbeSimulation
+from torch_unlearn.audit.lab import Lab, Positions, ProbeSimulation
 from torch_unlearn.audit.statistics import RATES
 from torch_unlearn.core.inputs import make_pool
 

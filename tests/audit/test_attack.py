@@ -7,8 +7,7 @@ from torch_unlearn import BBQ, GeneralBBQ, Uniform
 from torch_unlearn.audit.attack import likelihood_ratio, margins, measure_membership
 from torch_unlearn.audit.conclusion import STRONG
 from torch_unlearn.audit.experiments import hold_out, measure_accuracy, measure_trace
-from torch_unlearn.audit.lab import Lab
-from torch_unlearn.audit.simulations import ProbeSimulation
+from torch_unlearn.audit.lab import Lab, ProbeSimulation
 from torch_unlearn.audit.statistics import auc
 from torch_unlearn.core.classifier import CoreSetClassifier
 from torch_unlearn.core.inputs import make_pool

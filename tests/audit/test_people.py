@@ -8,8 +8,7 @@ from torch_unlearn import GeneralBBQ, Uniform
 from torch_unlearn.audit.attack import measure_membership
 from torch_unlearn.audit.conclusion import STRONG
 from torch_unlearn.audit.experiments import measure_accuracy, measure_trace
-from torch_unlearn.audit.lab import Lab
-from torch_unlearn.audit.simulations import ProbeSimulation
+from torch_unlearn.audit.lab import Lab, ProbeSimulation
 from torch_unlearn.core.inputs import make_pool
 
 PEOPLE, EXAMPLES, CLASSES = 160, 1600, 8

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from scripts import api_reference
+from tests import helpers as h
 from tests.docs.snippets import FENCE, ROOT
 
 DOCS = sorted((ROOT / "docs").glob("*.md"))
@@ -49,3 +50,8 @@ def test_the_readme_lists_every_page():
 def test_the_api_reference_is_current():
     is_current = api_reference.PAGE.read_text(encoding="utf-8") == api_reference.render()
     assert is_current, "Run: python -m scripts.api_reference"
+
+
+def test_no_two_files_of_the_package_have_one_name():
+    names = [path.name for path in (h.REPO / "torch_unlearn").rglob("*.py") if path.name != "__init__.py"]
+    assert len(names) > 100 and len(set(names)) == len(names)

@@ -11,8 +11,8 @@ import numpy as np
 from torch_unlearn.audit import experiments
 from torch_unlearn.audit.attack import FEWEST_REFERENCES, measure_membership
 from torch_unlearn.audit.conclusion import conclude
+from torch_unlearn.audit.lab import Survivors, read_survivors
 from torch_unlearn.audit.page import render
-from torch_unlearn.audit.simulations import Survivors, read_survivors
 from torch_unlearn.checkpoint.derived import verify_checkpoint
 from torch_unlearn.checkpoint.opened import Build, Opened
 from torch_unlearn.checkpoint.rebuild import Built, build_throwaway, restore_run

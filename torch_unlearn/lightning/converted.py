@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, Dataset, Subset, WeightedRandomSampler
 
 from torch_unlearn.core.ids import as_list
 from torch_unlearn.data.folders import leaf_places, leaves, wrapped
+from torch_unlearn.data.frames import is_hugging_face
 from torch_unlearn.data.rows import unwrap
 from torch_unlearn.data.seeding import isolated, seed_all
 from torch_unlearn.errors import UnlearningError

@@ -122,6 +122,8 @@ class UnlearningDataModule(LightningDataModule):
         usual = (input_key, label_key), batch_size, num_workers, train_transform, name, ledger, classes
         order = shuffle, drop_last, balance, per_class
         self.sets = Datasets(given, *usual, collate_fn, *order, val_steers, sampler, loader_options)
+        # Lightning's class has an attribute of this name, which would hide the argument.
+        vars(self)["name"] = self.sets.name
         if val_dataset is None and type(self).val_dataloader is UnlearningDataModule.val_dataloader:
             # Lightning takes a hook that is not overridden to mean that there is no such data.
             self.val_dataloader = partial(LightningDataModule.val_dataloader, self)  # type: ignore[method-assign]
@@ -148,7 +150,7 @@ class UnlearningDataModule(LightningDataModule):
             >>> data = UnlearningDataModule.from_datamodule(MyDataModule(), subjects="patient")
         """
         data = cls(**converted.arguments_for(own, ids, subjects, options))
-        data.sets.own = own
+        data.sets.own, vars(data)["name"] = own, own.name or data.name
         for hook in (hook for hook in converted.BATCH_HOOKS if is_overridden(hook, own)):
             setattr(data, hook, getattr(own, hook))
         return data

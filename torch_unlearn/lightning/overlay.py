@@ -12,6 +12,7 @@ import shutil
 import tempfile
 import threading
 import traceback
+import uuid
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import wraps
@@ -51,7 +52,8 @@ class Overlay:
     """
 
     def __init__(self, hidden: Collection[Path], staging: str | None = None, project: Iterable[Path] = ()) -> None:
-        self._hidden, self._staging, self._scratch = set(hidden), staging, Path()
+        self._hidden, self._staging = set(hidden), staging
+        self._scratch = Path(tempfile.gettempdir()).resolve() / f"torch-unlearn-{uuid.uuid4().hex}"
         shared = [*map(Path, ("/dev", "/proc", tempfile.gettempdir())), *Path.home().glob(".*")]
         self._is_kept = {folder.resolve(): False for folder in shared} | dict.fromkeys(project, True)
         self._unwritten: dict[Path, io.BytesIO] = {}
@@ -60,7 +62,7 @@ class Overlay:
     @contextmanager
     def active(self) -> Iterator[None]:
         with ExitStack() as stack:
-            self._scratch = Path(stack.enter_context(tempfile.TemporaryDirectory())).resolve()
+            stack.callback(shutil.rmtree, self._scratch, ignore_errors=True)
             for owner, name, paths in _FUNCTIONS:
                 stack.enter_context(_replaced(owner, name, self._redirected(getattr(owner, name), paths)))
             self._thread = threading.get_ident()
@@ -108,7 +110,7 @@ class Overlay:
             if does == _LOOKS:
                 # Any file can answer that there is one.
                 return __file__
-            other.parent.mkdir(parents=True, exist_ok=True)
+            self._make_room(other)
             other.write_bytes(self._unwritten.pop(path).getbuffer())
         if does == _CHANGES and self._staging is not None:
             self._hidden.discard(path)
@@ -121,9 +123,13 @@ class Overlay:
             raise FileNotFoundError(errno.ENOENT, _HIDDEN, os.fspath(given))
         return given
 
+    def _make_room(self, other: Path) -> None:
+        self._scratch.mkdir(0o700, exist_ok=True)
+        other.parent.mkdir(parents=True, exist_ok=True)
+
     def _copy(self, path: Path, other: Path) -> None:
         """Let a file or a folder stand in for the user's, which is hidden from then on."""
-        other.parent.mkdir(parents=True, exist_ok=True)
+        self._make_room(other)
         if path.is_dir():
             other.mkdir(exist_ok=True)
             return
