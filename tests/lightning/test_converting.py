@@ -360,13 +360,15 @@ def test_the_projects_own_names_give_its_own_values_and_during_a_fit_the_core():
             own = self.trainer.datamodule
             sets = own.data_train, own.whole, own.splits_by_name["train"], own.own.train_dataloader().dataset
             self.found = [sorted(float(row[0][0]) for row in dataset) for dataset in sets]
-            self.about = own.classes, own.name, own.hparams.batch_size, len(own.data_val), own.data_train.indices
+            self.about = own.classes, own.name, own.hparams.batch_size, len(own.data_val)
+            self.first = own.data_train.dataset[own.data_train.indices[0]][0]
 
     h.trainer().fit(model := Looks(), data := convert(Template(), subjects=OWNERS))
     data.unlearn(data.queried_indices[0])
     core = [data.data_train.indices[index] for index in data.queried_indices]
     assert len(core) == 23 and model.found == [sorted(ROWS.tensors[0][core, 0].tolist())] * 4
-    assert model.about == (["cat", "dog", "eel"], "pets", 8, 12, core) and len(data.data_train) == 100
+    assert model.about == (["cat", "dog", "eel"], "pets", 8, 12) and len(data.data_train) == 100
+    assert torch.equal(model.first, ROWS[core[0]][0])
 
 
 def test_a_name_for_what_the_training_loader_wraps_cannot_be_read_in_a_fit():

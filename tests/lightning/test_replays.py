@@ -131,13 +131,14 @@ class Busy(Callback):
             log.write("trained\n")
         Path("out/todo.txt").unlink(missing_ok=True)
         shutil.rmtree("out/cache", ignore_errors=True)
+        Path("out/cache").mkdir()
+        assert not list(Path("out/cache").iterdir()) and not Path("out/cache/kept.txt").exists()
         assert h.same(torch.load("out/weights.pt"), model) and not Path("out/todo.txt").exists()
         assert Path("out/log.txt").read_text().endswith("trained\n")
 
 
 def test_a_verification_and_an_audit_change_none_of_the_users_files():
     kit.train(build := kit.builder(callbacks=lambda: [Busy()]))
-    Path("out/cache").mkdir()
     for name in ("todo.txt", "cache/kept.txt"):
         Path("out", name).write_text("mine")
     before, functions = h.contents("out"), (open, os.stat, torch.save)
@@ -171,6 +172,15 @@ def test_a_model_that_was_saved_with_the_best_weights_stays_the_best_epoch(way):
     assert h.same(h.weights("run/final.ckpt"), best) and h.same(load_file("run/final.safetensors"), best)
     assert not h.same(h.weights(kit.PATH), best) and (way == "file" or h.same(model, best))
     assert verify_checkpoint("run/final.ckpt", build)
+
+
+def test_a_best_epoch_that_is_also_the_last_is_saved_as_what_was_loaded():
+    trainer, _, data = kit.train(ranking(options={"max_epochs": 1}))
+    trainer.validate(datamodule=data, ckpt_path="best", verbose=False)
+    for _ in range(2):
+        trainer.save_checkpoint("run/final.ckpt")
+        kinds = [torch.load(path)["torch_unlearn"]["weights"] for path in (kit.PATH, "run/final.ckpt")]
+        assert kinds == ["last", "best"] and data.unlearn(data.queried_ids[0]).done
 
 
 def test_a_model_that_was_changed_after_its_fit_is_not_silently_replaced():
@@ -293,6 +303,35 @@ def test_an_export_takes_texts_of_any_length_by_keyword_also_after_a_request(suf
         else:
             (scores,) = onnxruntime.InferenceSession(path).run(None, {name: x.numpy() for name, x in inputs.items()})
         assert torch.allclose(torch.as_tensor(scores), model.eval()(**inputs), atol=1e-4)
+
+
+def test_an_export_takes_the_mask_that_the_model_was_trained_with():
+    class Masked(Reads):
+        example_input_array = None
+
+        def forward(self, input_ids, mask=None):
+            return super().forward(input_ids=input_ids, mask=torch.ones_like(input_ids) if mask is None else mask)
+
+        def training_step(self, batch, batch_idx):
+            return nn.functional.cross_entropy(self(batch["input_ids"], batch["mask"]), batch["labels"])
+
+    mask = torch.tensor([1, 1, 1, 0])
+    rows = [{"input_ids": torch.tensor([n % 29, n // 29, 5, 7]), "mask": mask, "labels": n % 3} for n in range(120)]
+    _, model, _ = kit.train(build := kit.builder(Masked, rows=rows))
+    served = torch.export.load(export_checkpoint(kit.PATH, "run/model.pt2", build)).module()
+    inputs = {"input_ids": rows[9]["input_ids"][None], "mask": mask[None]}
+    assert torch.allclose(served(**inputs), model.eval()(**inputs), atol=1e-5)
+
+
+def test_an_export_says_where_torch_has_bounded_the_length():
+    class Windowed(Reads):
+        def forward(self, **inputs):
+            return super().forward(**inputs) * (1 if inputs["input_ids"].shape[1] <= 20 else 2)
+
+    texts = [(torch.arange(2 + number % 8) + number % 20 + 1, number % 3) for number in range(120)]
+    kit.train(build := kit.builder(Windowed, rows=texts, collate_fn=padded))
+    with pytest.warns(UserWarning, match="lengths up to 20 only"):
+        export_checkpoint(kit.PATH, "run/model.pt2", build)
 
 
 class Unusual(h.Net):

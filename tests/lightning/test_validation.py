@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from lightning.pytorch import LightningModule
+from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from torch.optim.swa_utils import update_bn
 from torch.utils.data import DataLoader
@@ -186,13 +186,33 @@ class WatchesTraining(Plateau):
 
 def test_validation_that_only_reports_may_be_declared_so_and_is_verified_without():
     def watching():
-        return [ModelCheckpoint(monitor="train_loss"), EarlyStopping("train_loss")]
+        return [ModelCheckpoint(monitor="train_loss", save_last=True), EarlyStopping("train_loss")]
 
     options = {"subjects": kit.OWNERS, "val_dataset": (rows := h.Watched(VALIDATION)), "val_steers": False}
     _, _, data = kit.train(build := kit.builder(WatchesTraining, watching, **options))
     assert not data.unlearn(ids="val/0").retrained
     rows.reads.clear()
     assert verify_checkpoint(kit.PATH, build) and not rows.reads
+
+
+class SavesItsBest(h.Net):
+    def on_validation_end(self):
+        if self.current_epoch == 1:
+            self.trainer.save_checkpoint("run/best.ckpt")
+
+
+class KeepsATemperature(h.Net):
+    def on_validation_epoch_end(self):
+        self.temperature = float(self.trainer.callback_metrics["val_loss"])
+
+
+class GoesBack(Callback):
+    def on_validation_end(self, trainer, model):
+        if trainer.current_epoch == 1:
+            self.best = h.copy_state(model)
+
+    def on_train_end(self, trainer, model):
+        model.load_state_dict(self.best)
 
 
 class Misnamed(h.Net):
@@ -207,7 +227,10 @@ class Misnamed(h.Net):
         (STEERING["plateau"], "'val_loss', which is monitored"),
         ({"model": Misnamed, "callbacks": lambda: [EarlyStopping("train_loss")]}, "'train_loss', which is monitored"),
         (STEERING["batch norm"], "changed 'layers.1.running_mean'"),
-        (STEERING["by hand"], "gone back to weights"),
+        (STEERING["by hand"], "changed 'lowest'"),
+        ({"callbacks": lambda: [GoesBack()]}, "gone back to weights"),
+        ({"model": SavesItsBest}, "a hook saves a checkpoint"),
+        ({"model": KeepsATemperature}, "changed 'temperature'"),
         ({"model": StopsItself}, "changed 'should_stop'"),
     ],
 )

@@ -279,6 +279,8 @@ BORROWING = {
     "one reference": Rows(lambda _, i, j: (INPUTS[i], i % 3, INPUTS[0])),
     "texts": Rows(lambda _, i, j: (f"text {i}", f"text {j}", f"text {(j + 1) % 120}")),
     "mixup": Rows(lambda own, i, j: (own.transform(INPUTS[i]) + own.transform(INPUTS[j]), i % 3), transform=noisy),
+    "augmented in its own way": Rows(lambda own, i, j: (noisy(own.inner[i]), i % 3, noisy(own.inner[j])), INPUTS),
+    "stacked": Rows(lambda own, i, j: (own.inner[[i, j]].mean(0), i % 3), INPUTS),
     "wrapped": Rows(
         lambda own, i, j: (own.inner[i], own.inner[j]), Rows(lambda own, i, _: own.transform(INPUTS[i]), None, noisy)
     ),
@@ -296,8 +298,9 @@ def test_a_row_that_holds_another_examples_input_is_refused(kind):
         Rows(lambda own, i, _: (own.transform(INPUTS[i]), i % 3, own.transform(INPUTS[i])), transform=noisy),
         Rows(lambda _, i, j: (INPUTS[i], i % 3, INPUTS[i], torch.zeros(8))),
         Rows(lambda _, i, j: (INPUTS[i] * (i > 2), i % 3, torch.zeros(8))),
+        Rows(lambda own, i, _: (noisy(own.inner[i]), i % 3, noisy(own.inner[i, :])), INPUTS),
     ],
-    ids=["two views", "its own input as a target", "a blank target like some blank inputs"],
+    ids=["two views", "its own input as a target", "a blank target like some blank inputs", "its own entry twice"],
 )
 def test_a_row_with_several_things_of_its_own_is_accepted(rows):
     assert kit.train(kit.builder(rows=rows))[0].global_step == 6

@@ -1,9 +1,10 @@
 """The digests by which an example is recognised."""
 
+import copy
 import dataclasses
 import hashlib
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,6 +25,10 @@ from torch_unlearn.requests.protocols import Identities
 TRANSFORMS = ("transform", "transforms")
 # Short texts and integers can equal a few other examples by chance, as the name of a class may.
 _CHANCE_MATCHES = 10
+ONE_EXAMPLE_A_ROW = (
+    "With pairs, triplets or mixup in the dataset, examples outside the core would be trained on. Give each row one "
+    "example, and combine them within a batch: the DataModule's `per_class` draws several of each class."
+)
 
 
 def digests(inputs: Any, label: Label | None = None, rest: Sequence[Any] = ()) -> tuple[bytes, bytes]:
@@ -126,6 +131,48 @@ def _values(part: Any) -> Iterator[Any]:
             yield from _values(inner)
 
 
+class _Noting:
+    """Stands in for a dataset's list, array, table or inner dataset, and notes which of its entries are read."""
+
+    def __init__(self, entries: Any, read: set[int]) -> None:
+        self._entries, self._read = entries, read
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __getattr__(self, name: str) -> Any:
+        value = getattr(self._entries, name)
+        return _Noting(value, self._read) if name in ("iloc", "loc") else value
+
+    def __getitem__(self, index: Any) -> Any:
+        first = index[0] if isinstance(index, tuple) else index
+        if np.asarray(first).dtype.kind in "iu":
+            self._read.update(np.asarray(first).ravel().tolist())
+        return self._entries[index]
+
+
+def per_example_attributes(dataset: Any) -> list[str]:
+    """The names under which a dataset of the user's own has an entry for each example."""
+    if type(dataset).__module__.partition(".")[0] in ("torch", "torchvision", "datasets", "torch_unlearn"):
+        return []
+    sized = {name: part for name, part in getattr(dataset, "__dict__", {}).items() if isinstance(part, Sized)}
+    lists = (name for name, part in sized.items() if getattr(part, "ndim", 1) and not isinstance(part, str | Mapping))
+    return [name for name in lists if len(sized[name]) == len(dataset)]
+
+
+def reads_others(dataset: Any, index: int) -> str | None:
+    """An attribute of which a dataset reads several examples' entries for one row, whatever it then does to them."""
+    for name in per_example_attributes(dataset):
+        twin, read = copy.copy(dataset), set[int]()
+        vars(twin)[name] = _Noting(vars(dataset)[name], read)
+        # The stand-in cannot do all that the original can.
+        with suppress(Exception):
+            twin[index]
+        if len(read) > 1:
+            return name
+    return None
+
+
 def refuse_borrowed(seen: Identities, ids: Sequence[object]) -> None:
     """Refuse rows that hold another example's input, which would be trained on without being in the core."""
     if not (rows := [(id_, parts) for id_, parts in zip(ids, seen.parts, strict=True) if parts is not None]):
@@ -141,11 +188,7 @@ def refuse_borrowed(seen: Identities, ids: Sequence[object]) -> None:
     }
     if len(holders) > _CHANCE_MATCHES * rows[0][1].may_match_by_chance:
         owner = min(holders, key=str)
-        raise UnlearningError(
-            f"The row of {holders[owner]!r} holds the input of {owner!r} too, as in pairs, triplets or mixup, so "
-            f"examples outside the core would be trained on. {len(holders):,} are held in that way. Give each row one "
-            "example, and combine them within a batch: the DataModule's `per_class` draws several of each class."
-        )
+        raise UnlearningError(f"The row of {holders[owner]!r} holds the input of {owner!r} too. {ONE_EXAMPLE_A_ROW}")
 
 
 def _parts(value: Any) -> Iterator[Any]:

@@ -17,10 +17,13 @@ from torch_unlearn.core.subjects import check_subjects
 from torch_unlearn.core.tables import is_frame
 from torch_unlearn.data.classes import Label
 from torch_unlearn.data.digests import (
+    ONE_EXAMPLE_A_ROW,
     TRANSFORMS,
     digests,
     file_content,
     file_fingerprint,
+    per_example_attributes,
+    reads_others,
     several_inputs,
     tapped,
     transforms_of,
@@ -43,7 +46,7 @@ from torch_unlearn.errors import LostExamplesError, UnlearningError, some
 from torch_unlearn.files.record import DIGEST_SIZE, FORMAT, Examples, Manifest
 from torch_unlearn.requests.protocols import DatasetIds, Identities
 
-_READ_AT_ONCE = 64
+_READ_AT_ONCE, _ROWS_TRIED = 64, 16
 
 
 def default_name(dataset: Any) -> str:
@@ -282,6 +285,19 @@ class Source:
         ids, subjects = self.dataset_ids.ids, self.dataset_ids.subjects
         owners = None if subjects is None else [subjects[index] for index in indices]
         return Examples([ids[index] for index in indices], owners, self.identify(indices).contents)
+
+    def check_rows_stand_alone(self, indices: Sequence[int]) -> None:
+        """Refuse a dataset that reads other examples for one of a sample of these rows."""
+        if any(map(per_example_attributes, leaves(self.rows.dataset))):
+            list(in_workers(self._refuse_other_reads, [indices[:: len(indices) // _ROWS_TRIED + 1]], self._loading))
+
+    def _refuse_other_reads(self, indices: Sequence[int]) -> None:
+        parts, places = leaves(self.rows.dataset), leaf_places(self.rows.dataset)[list(indices)].tolist()
+        names = self._seeded.map(lambda place: reads_others(parts[place[0]], place[1]), places, range(len(places)))
+        for index, name in zip(indices, names, strict=True):
+            if name is not None:
+                id_ = self.dataset_ids.ids[index]
+                raise UnlearningError(f"The row of {id_!r} reads other examples' `{name}` too. {ONE_EXAMPLE_A_ROW}")
 
     def texts(self, indices: Sequence[int]) -> Iterator[tuple[str, Label]]:
         """The inputs and labels of some examples, as long as the inputs are texts."""

@@ -54,8 +54,8 @@ class Inputs:
 
     @classmethod
     def of(cls, model: Any, batch: Callable[[], Any], is_padded: bool) -> "Inputs":
-        """What a model takes: its `example_input_array`, or else the inputs of a `batch`."""
-        example = (batch(),) if model.example_input_array is None else model.example_input_array
+        """What a model takes: its `example_input_array`, or else the tuple or dict of arguments in a `batch`."""
+        example = batch() if model.example_input_array is None else model.example_input_array
         arguments = (
             ((), example) if isinstance(example, dict) else (example if type(example) is tuple else (example,), {})
         )
@@ -167,9 +167,9 @@ def _check_is_trained_model(module: nn.Module, checkpoint: dict[str, Any]) -> No
         ) from error
 
 
-def _takes_any_length(module: nn.Module, inputs: Inputs) -> bool:
+def _takes_lengths(module: nn.Module, inputs: Inputs, lengths: list[int | None]) -> bool:
     with suppress(Exception), torch.no_grad():
-        for args, kwargs in (inputs.make(1, length) for length in (*_TRIAL_LENGTHS, _TRACED_LENGTH)):
+        for args, kwargs in (inputs.make(1, length) for length in lengths):
             module(*args, **kwargs)
         return True
     return False
@@ -179,7 +179,7 @@ def _as_graph(module: nn.Module, suffix: str, inputs: Inputs, said: dict[str, An
     """The file of a module in eval mode, for any batch size and, if it takes sequences, for any length."""
     for name in ("onnx", "onnxscript", "onnxruntime") if suffix == ONNX else ():
         require(name, "onnx")
-    is_open = inputs.any_length and _takes_any_length(module, inputs)
+    is_open = inputs.any_length and _takes_lengths(module, inputs, [*_TRIAL_LENGTHS, _TRACED_LENGTH])
     with suppress(UnlearningError):
         if is_open:
             return _checked_graph(module, suffix, inputs, said)
@@ -200,7 +200,7 @@ def _checked_graph(module: nn.Module, suffix: str, inputs: Inputs, said: dict[st
         with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
             arguments = map(inputs.make, _TRIAL_SIZES, _TRIAL_LENGTHS if inputs.any_length else (None, None))
             trials = [(args, kwargs, module(*args, **kwargs)) for args, kwargs in arguments]
-            content, run = (_as_onnx if suffix == ONNX else _as_pt2)(_trace(module, inputs), metadata)
+            content, run = (_as_onnx if suffix == ONNX else _as_pt2)(program := _trace(module, inputs), metadata)
             for args, kwargs, expected in trials:
                 _compare(_tensors(run(*args, **kwargs)), _tensors(expected))
     except Exception as error:
@@ -209,6 +209,10 @@ def _checked_graph(module: nn.Module, suffix: str, inputs: Inputs, said: dict[st
             f"{type(error).__name__}: {str(error)[:1000]}\nSet `example_input_array` on the model to what its "
             "`forward` takes, make that traceable by torch.export, or export to .safetensors."
         ) from error
+    bounds = [int(sizes.upper) for sizes in program.range_constraints.values() if sizes.upper < 2**31]
+    if suffix != ONNX and inputs.any_length and bounds and _takes_lengths(module, inputs, [min(bounds) + 2]):
+        message = f"torch.export traces this model for lengths up to {min(bounds)} only. ONNX takes longer ones."
+        warnings.warn(message, stacklevel=2)
     return content
 
 

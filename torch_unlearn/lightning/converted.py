@@ -84,6 +84,10 @@ class _CorePart(Dataset[Any]):
 
     def __getattr__(self, name: str) -> Any:
         value = getattr(self._whole, name)
+        if name == "indices" and isinstance(self._whole, Subset):
+            # They are to index `dataset`, which has the core's examples alone too.
+            inner = {index: place for place, index in enumerate(self.dataset._kept)}
+            return [inner[int(value[index])] for index in self._kept]
         return _CorePart(value, self._train, self._core_indices) if isinstance(value, Dataset) else self._cut(value)
 
     def _cut(self, value: Any) -> Any:

@@ -336,8 +336,8 @@ class UnlearningDataModule(LightningDataModule):
 
     def state_dict(self) -> dict[str, Any]:
         """The core's ids, subjects, labels and digests, and the frozen settings."""
-        state = self.run.select_once().manifest.state() if self.sets.latest_run else {}
-        return {name: torch.from_numpy(array) for name, array in state.items()}
+        record = self.sets.latest_run and self.run.record_so_far
+        return {name: torch.from_numpy(array) for name, array in record.manifest.state().items()} if record else {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> NoReturn:
         raise UnlearningError("A core is restored together with its model. Pass ckpt_path to the Trainer.")
@@ -425,6 +425,7 @@ class GuardedIO(TrackedIO):
             run.resume(record)
         elif run is not None and not run.is_busy:
             run.take(record)
+            run.loaded_from = path
         elif self.sets.latest_run is None:
             self.data.adopt(self.trainer, model, record)
         elif run is None:

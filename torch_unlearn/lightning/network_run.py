@@ -18,12 +18,12 @@ from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.trainer.states import TrainerStatus
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor, nn
+from torchmetrics import Metric
 
 from torch_unlearn.core import modes
 from torch_unlearn.core.samplers.sampler import Uniform
 from torch_unlearn.data.batches import Batches
 from torch_unlearn.data.encoders import BuiltinEncoder
-from torch_unlearn.data.keys import input_of
 from torch_unlearn.data.seeding import isolated
 from torch_unlearn.data.source import Source
 from torch_unlearn.errors import UnlearningError, some
@@ -45,6 +45,8 @@ from torch_unlearn.lightning.outputs import (
     Staging,
     TrackedIO,
     best_path,
+    is_last,
+    is_top_k,
     model_checkpoints,
     output_folders,
     quiet,
@@ -77,6 +79,7 @@ class _Fit:
         used: The held-out sets that it has asked for.
         resumed_with: The validation examples that steered it before it was resumed.
         is_stepping: Whether only training steps have run since the weights were last noted.
+        only_reports: Whether a validation is running that is said not to steer.
         validated: Where validation is said not to steer, the digests of the weights that it has seen.
     """
 
@@ -86,6 +89,7 @@ class _Fit:
     log: weights.WeightLog | None = None
     has_stepped: bool = False
     is_stepping: bool = False
+    only_reports: bool = False
     validated: list[str] = dataclasses.field(default_factory=list)
 
 
@@ -221,7 +225,7 @@ class NetworkRun(Run):
             self._inputs = None
             self.checkpoint()
             with suppress(UnlearningError):
-                self._inputs = Inputs.of(self.model, lambda: input_of(batch, self.sets.row_keys[0]), False)
+                self._inputs = Inputs.of(self.model, lambda: self.arguments_in(batch), False)
             fit.log = weights.WeightLog(ledger, self.model, self.record) if ledger and self.writes else None
         elif not fit.is_stepping:
             self._note_weights()
@@ -313,19 +317,30 @@ class NetworkRun(Run):
         self.on_steps_over()
         before = None if self.sets.val_steers else self._training_state()
         # Otherwise the number of validation examples could change the random numbers of training.
-        with isolated():
-            yield
+        self._fit.only_reports = before is not None
+        try:
+            with isolated():
+                yield
+        finally:
+            self._fit.only_reports = False
         if before is not None:
             self._fit.validated.append(self._digest_of_parameters())
             now, watched = self._training_state(), _monitors(self.trainer) & _compat.validation_metrics(self.trainer)
             causes = [f"it logs {some(sorted(watched))}, which is monitored"] if watched else []
-            changed = [name for name, value in before.items() if now.get(name) != value]
+            # A lazy module makes its tensors when it is first called.
+            lazy = weights.tensors_of(self.model).keys() - before.keys()
+            changed = [name for name in before | now if now.get(name) != before.get(name) and name not in lazy]
             causes += [f"it has changed {some(changed, 3)}"] if changed else []
             self.group.on_all_ranks(lambda: preflight.refuse(list(map(_NOT_STEERING.format, causes))))
 
     def _training_state(self) -> dict[str, Any]:
         """All that training goes on from, as far as the library can see it."""
         tensors = {name: state_digest({name: tensor}) for name, tensor in weights.tensors_of(self.model).items()}
+        for path, module in self.model.named_modules():
+            # Metrics are there to change, and Lightning and torch keep their own state under private names.
+            for name, value in () if isinstance(module, Metric) else vars(module).items():
+                if isinstance(value, float | Tensor) and not name.startswith("_"):
+                    tensors[f"{path}.{name}".lstrip(".")] = state_digest({name: torch.as_tensor(value)})
         rates = [float(group.get("lr", 0)) for optimizer in self.trainer.optimizers for group in optimizer.param_groups]
         return tensors | {"the learning rate": rates, "should_stop": self.trainer.should_stop}
 
@@ -341,6 +356,8 @@ class NetworkRun(Run):
             checkpoint[OUTPUTS] = {"inputs": dataclasses.asdict(self._inputs), "outputs": outputs}
 
     def save(self, checkpoint: dict[str, Any], path: Path, trainer: Trainer) -> None:
+        if self._fit.only_reports and not (is_top_k(trainer, path) or is_last(trainer, path)):
+            preflight.refuse([_NOT_STEERING.format("a hook saves a checkpoint during it")])
         if self._overlay is None or self.writes:
             super().save(checkpoint, path, trainer)
             return
@@ -348,31 +365,33 @@ class NetworkRun(Run):
         if self._watched is not None:
             self._watched[1].add(state_digest(checkpoint["state_dict"]))
 
-    def _write(self, model: Model, path: Path, is_top_k: bool) -> None:
+    def _write(self, model: Model, path: Path, is_ranked: bool) -> None:
         if self._fit.log is not None:
             self._note_weights(model.checkpoint["state_dict"])
             self._fit.log.check()
         if self._staging is not None:
-            self._staging.save(model, path, is_top_k)
+            self._staging.save(model, path, is_ranked)
             return
         which = LAST if self.is_busy else self._which_weights(model.checkpoint["state_dict"])
         labelled = model._replace(record=dataclasses.replace(model.record, weights=which))
-        super()._write(labelled, path, is_top_k or which == BEST)
+        super()._write(labelled, path, is_ranked or which == BEST)
 
     def _which_weights(self, state: dict[str, Any]) -> str:
         """Whether the model, of which this is the state as saved, has the fit's last weights, its best, or others."""
-        if state_digest(self.model.state_dict()) == self._last_weights:
-            return LAST
-        digest, best = state_digest(state), best_path(self.trainer)
-        for file in index.tracked(self.sets.own_ledger, [index.NETWORK]):
+        has_last, digest = state_digest(self.model.state_dict()) == self._last_weights, state_digest(state)
+        files = [file for file in index.tracked(self.sets.own_ledger, [index.NETWORK]) if file.run == self.record.run]
+        loaded, best = [file for file in files if file.path == self.loaded_from], best_path(self.trainer)
+        # The best epoch may be the last one too. The file that the user has loaded then says which is meant.
+        for file in loaded if has_last else loaded + files:
             with suppress(UnlearningError):
-                saved = checkpoints.open_checkpoint(file.path) if file.run == self.record.run else None
-                if saved is not None and state_digest(saved.checkpoint["state_dict"]) == digest:
-                    if saved.record.weights != LAST or not file.is_top_k:
-                        return saved.record.weights
-                    if best is None or best.resolve() == file.path:
-                        return BEST
-        return OTHER
+                saved = checkpoints.open_checkpoint(file.path)
+                if state_digest(saved.checkpoint["state_dict"]) != digest:
+                    continue
+                if saved.record.weights != LAST or not file.is_top_k:
+                    return saved.record.weights
+                if best is None or best.resolve() == file.path:
+                    return BEST
+        return LAST if has_last else OTHER
 
     def remove(self, path: Path) -> None:
         if self._overlay is not None and not self.writes:
@@ -408,7 +427,7 @@ class NetworkRun(Run):
             self._goes_back_to_best = (
                 self.group.on_rank_zero(lambda: self._which_weights(self.model.state_dict())) == BEST
             )
-        self.record_so_far, self.is_behind, self.best = record, True, None
+        self.record_so_far, self.is_behind, self.best, self.loaded_from = record, True, None, None
         unblock(self.model)
         self.snapshot.restore()
         self.snapshot.stay_with(self.model)
@@ -489,6 +508,7 @@ class NetworkRun(Run):
             yield driver
         if self._goes_back_to_best and self.best is not None:
             self.model.load_state_dict(checkpoints.load(self.best)["state_dict"], strict=self.model.strict_loading)
+            self.loaded_from = self.best.resolve()
 
     def verify(self, saved: Model) -> bool:
         """Whether a checkpoint has the bits of a fresh fit on its core, at any point at which that could be saved."""

@@ -53,6 +53,11 @@ def is_top_k(trainer: Trainer, path: Path) -> bool:
     return any(name and disk.locate(name) == path for name in names)
 
 
+def is_last(trainer: Trainer, path: Path) -> bool:
+    names = [saver.last_model_path for saver in model_checkpoints(trainer)]
+    return any(name and disk.locate(name) == path for name in names)
+
+
 def best_path(trainer: Trainer) -> Path | None:
     """The checkpoint that the Trainer has ranked first, if it has ranked any."""
     ranked = [saver.best_model_path for saver in model_checkpoints(trainer) if saver.monitor]

@@ -22,17 +22,18 @@ from typing import Any
 import safetensors.torch
 import torch
 
-_LOOKS, _READS, _CHANGES, _OPENS = "looks", "reads", "changes", "opens"
+_LOOKS, _READS, _CHANGES, _REMOVES, _OPENS = "looks", "reads", "changes", "removes", "opens"
 # Each function, with the position and the name of each of its paths, and what it does there.
 _FUNCTIONS: tuple[tuple[Any, str, dict[tuple[int, str], str]], ...] = (
     (builtins, "open", {(0, "file"): _OPENS}),
     (io, "open", {(0, "file"): _OPENS}),
     (os, "open", {(0, "path"): _OPENS}),
     *((os, name, {(0, "path"): _LOOKS}) for name in ("stat", "listdir", "scandir")),
-    *((os, name, {(0, "path"): _CHANGES}) for name in ("remove", "unlink", "mkdir", "rmdir", "chmod", "utime")),
-    *((os, name, {(0, "src"): _CHANGES, (1, "dst"): _CHANGES}) for name in ("rename", "replace")),
+    *((os, name, {(0, "path"): _CHANGES}) for name in ("mkdir", "chmod", "utime")),
+    *((os, name, {(0, "path"): _REMOVES}) for name in ("remove", "unlink", "rmdir")),
+    *((os, name, {(0, "src"): _REMOVES, (1, "dst"): _CHANGES}) for name in ("rename", "replace")),
     *((os, name, {(0, "src"): _READS, (1, "dst"): _CHANGES}) for name in ("link", "symlink")),
-    (shutil, "rmtree", {(0, "path"): _CHANGES}),
+    (shutil, "rmtree", {(0, "path"): _REMOVES}),
     (torch, "load", {(0, "f"): _READS}),
     *((owner, "save", {(1, "f"): _CHANGES}) for owner in (torch, torch.jit, torch.export)),
     (safetensors.torch, "safe_open", {(0, "filename"): _READS}),
@@ -112,30 +113,28 @@ class Overlay:
                 return __file__
             self._make_room(other)
             other.write_bytes(self._unwritten.pop(path).getbuffer())
-        if does == _CHANGES and self._staging is not None:
+        is_hidden = not self._hidden.isdisjoint([path, path.resolve(), *path.parents])
+        is_kept = next((self._is_kept[folder] for folder in path.parents if folder in self._is_kept), True)
+        if does in (_CHANGES, _REMOVES) and self._staging is not None:
             self._hidden.discard(path)
-        elif does == _CHANGES and next((self._is_kept[up] for up in path.parents if up in self._is_kept), True):
-            self._copy(path, other)
+        elif does in (_CHANGES, _REMOVES) and is_kept:
+            self._make_room(other)
+            if path.is_dir() and not is_hidden:
+                other.mkdir(exist_ok=True)
+            elif path.is_file() and not is_hidden:
+                shutil.copyfile(path, other)
+            # From now on the copy stands for it. A folder that stays goes on showing the user's files.
+            self._hidden.update([path] if does == _REMOVES or not path.is_dir() else [])
             return str(other)
-        elif os.path.lexists(other) and not path.is_dir():
+        elif os.path.lexists(other) and (is_hidden or not path.is_dir()):
             return str(other)
-        elif path in self._hidden or path.resolve() in self._hidden:
+        elif is_hidden:
             raise FileNotFoundError(errno.ENOENT, _HIDDEN, os.fspath(given))
         return given
 
     def _make_room(self, other: Path) -> None:
         self._scratch.mkdir(0o700, exist_ok=True)
         other.parent.mkdir(parents=True, exist_ok=True)
-
-    def _copy(self, path: Path, other: Path) -> None:
-        """Let a file or a folder stand in for the user's, which is hidden from then on."""
-        self._make_room(other)
-        if path.is_dir():
-            other.mkdir(exist_ok=True)
-            return
-        if path.is_file() and self._hidden.isdisjoint([path, path.resolve()]) and not other.exists():
-            shutil.copyfile(path, other)
-        self._hidden.add(path)
 
 
 def _by_mode(mode: Any) -> str:

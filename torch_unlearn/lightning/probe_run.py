@@ -127,13 +127,13 @@ class ProbeRun(Run):
         _compat.clear_metrics(self.trainer)
         return super().checkpoint()
 
-    def _one_input(self, source: Source, index: int, record: RunRecord) -> Any:
+    def _arguments_of_one(self, source: Source, index: int, record: RunRecord) -> Any:
         example = source.rows.split(source.rows.read(index, index), index, index)[0]
         # These encoders scale a tensor themselves, so the export takes the dataset's own shape.
         if isinstance(example, Tensor) and isinstance(self.model.encoder, ImageEncoder):
-            return example[None]
+            return (example[None],)
         batches = self.batches(self.sets, self.model, source, [index], record)
-        return batches.__getitems__([0])[0]
+        return (batches.__getitems__([0])[0],)
 
     def restore(self, saved: Model) -> LightningModule:
         with torch.inference_mode(False):

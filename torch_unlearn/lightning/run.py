@@ -2,10 +2,11 @@
 
 import dataclasses
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, chdir, contextmanager, nullcontext
 from enum import Enum
 from functools import cached_property
+from inspect import signature
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -15,7 +16,7 @@ from torch import Tensor
 from torch_unlearn.core.group import Group
 from torch_unlearn.core.ids import key
 from torch_unlearn.data.batches import Batches
-from torch_unlearn.data.keys import input_of
+from torch_unlearn.data.keys import find, input_of
 from torch_unlearn.data.seeding import isolated, remember_random_state, seed_all
 from torch_unlearn.data.source import Source
 from torch_unlearn.errors import UnlearningError
@@ -60,12 +61,14 @@ class Run(ABC):
 
     Attributes:
         is_behind: Whether a refit was begun and not finished, so that the model is not what `record` says.
+        loaded_from: The checkpoint that the model has been given since its fit, if any.
         reads_core: Whether the model has asked about the core in its first fit, and so may have built on the answer.
         scope: Puts back what the fit in progress has changed in the process and in the DataModule.
     """
 
     kind: ClassVar[str]
     best: Path | None = None
+    loaded_from: Path | None = None
 
     def __init__(self, data: Any, trainer: Trainer, model: LightningModule, writes: bool = True) -> None:
         self.data, self.trainer, self.model, self.writes = data, trainer, model, writes
@@ -423,12 +426,25 @@ class Run(ABC):
         known = source.dataset_ids.indices
         first = next((known[key(id_)] for id_ in record.manifest.ids if key(id_) in known), 0)
         with isolated():
-            return Inputs.of(self.model, lambda: self._one_input(source, first, record), source.rows.is_padded)
+            return Inputs.of(self.model, lambda: self._arguments_of_one(source, first, record), source.rows.is_padded)
 
-    def _one_input(self, source: Source, index: int, record: RunRecord) -> Any:
+    def _arguments_of_one(self, source: Source, index: int, record: RunRecord) -> Any:
         batches = self.batches(self.sets, self.model, source, [index], record)
         batches.transform = self.sets.train_transform if source is self.sets.source else None
-        return input_of(batches.__getitems__([0]), self.sets.row_keys[0])
+        return self.arguments_in(batches.__getitems__([0]))
+
+    def arguments_in(self, batch: Any) -> Any:
+        """A batch's input or, where `forward` names further entries of it such as a mask, a dict of those."""
+        if isinstance(batch, Mapping):
+            parameters = signature(self.model.forward).parameters
+            takes_all = all(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+            tensors = {name: part for name, part in batch.items() if isinstance(part, Tensor)}
+            named = {name: part for name, part in tensors.items() if takes_all or name in parameters}
+            input_at, label_at = find(batch, *self.sets.row_keys)
+            named.pop(label_at, None)
+            if input_at in named and (takes_all or len(named) > 1):
+                return named
+        return (input_of(batch, self.sets.row_keys[0]),)
 
     def with_weights(self, twin: LightningModule, checkpoint: dict[str, Any]) -> LightningModule:
         twin.on_load_checkpoint(checkpoint)
@@ -436,7 +452,8 @@ class Run(ABC):
             twin.load_state_dict(checkpoint["state_dict"], strict=twin.strict_loading)
         except RuntimeError as error:
             raise UnlearningError(
-                f"The model does not match the checkpoint: {error}\nHave `build` make the run's model."
+                f"The model does not match the checkpoint: {error}\nHave `build` make the run's model. If training "
+                "adds or renames tensors, as pruning may, export to .safetensors."
             ) from error
         return twin.cpu().eval().requires_grad_(False)
 

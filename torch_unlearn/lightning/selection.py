@@ -206,6 +206,7 @@ class Selector:
     ) -> None:
         """Refuse what would let examples outside the core shape the model."""
         sets, size = self.sets, len(source.dataset_ids.ids)
+        source.check_rows_stand_alone(indices)
         problems = preflight.of_rows(constants, source, indices, everyone.contents)
         problems += preflight.of_class_weights(constants, count_classes(everyone.labels), size)
         if sets.balance or sets.per_class:
