@@ -52,7 +52,7 @@ def test_preprocessing_is_torchvisions_own():
     own = torchvision.models.SqueezeNet1_1_Weights.DEFAULT.transforms()
     for image in (photo(641, 360), photo(224, 224)):
         assert torch.allclose(prepare(encoder, image), own(image) * encoder.std + encoder.mean, atol=1e-6)
-    assert encode(encoder, torch.rand(1, 3, 9, 9), CPU).shape == (1, 512)
+    assert encoder(torch.rand(1, 3, 9, 9)).shape == (1, 512)
 
 
 @pytest.mark.parametrize("side", [32, 48])

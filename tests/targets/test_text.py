@@ -147,3 +147,14 @@ def test_an_encoder_of_one_s_own_sees_no_padding(kind):
     alone = torch.cat([width_and_sum([x] if kind == "texts" else x[None]) for x, _ in rows])
     assert torch.equal(model.head.core.rows, fixed.quantize(alone))
     assert torch.equal(torch.cat(trainer.predict(model, data)), model.head.predict_proba(alone))
+
+
+@pytest.mark.parametrize("precision", ["32", "bf16"])
+@pytest.mark.parametrize("load", [str, AutoModel.from_pretrained], ids=["name", "plain"])
+@torch.no_grad()
+def test_a_probe_reads_several_layers_in_any_company(load, precision, tiny_bert):
+    several = TextEncoder(load(tiny_bert), precision=precision).eval()
+    last = TextEncoder(load(tiny_bert), layers="last", precision="32").eval()
+    features = several.features(TEXTS)
+    assert features.shape[1] == 3 * 32 and torch.equal(features[::3], several.features(TEXTS[::3]))
+    assert torch.equal(several(TEXTS), last.features(TEXTS))

@@ -17,6 +17,7 @@ from torch.utils.data import default_collate
 from torch_unlearn.core.fixed import exact_device, full_precision
 from torch_unlearn.core.ids import mix
 from torch_unlearn.core.modes import feature_kernels, is_tracing
+from torch_unlearn.data.layers import LayeredEncoder
 from torch_unlearn.data.preparation import (
     Alone,
     ImageEncoder,
@@ -100,7 +101,8 @@ def encode(encoder: Encoder, batch: Any, device: torch.device) -> Tensor:
         return tensor.to(weight.device)
 
     with eval_mode(encoder), full_precision(device), feature_kernels(device):
-        features = encoder(apply_to_collection(batch, Tensor, place))
+        read = encoder.features if isinstance(encoder, LayeredEncoder) else encoder
+        features = read(apply_to_collection(batch, Tensor, place))
     if not isinstance(features, Tensor | np.ndarray) or features.ndim == 0:
         raise UnlearningError(
             f"The encoder returned a {type(features).__name__}. It must return a tensor, a row an example."
@@ -129,7 +131,7 @@ def count_features(backbone: nn.Module, channels: int) -> int:
     for size in (32, *sizes, 224):
         blank = torch.zeros(1, channels, *((size, size) if isinstance(size, int) else size))
         try:
-            return encode(backbone, blank, device).shape[1]
+            return encode(nn.Sequential(backbone), blank, device).shape[1]
         except (AssertionError, RuntimeError, ValueError) as error:
             failure = error
     raise UnlearningError(

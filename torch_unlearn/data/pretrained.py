@@ -1,19 +1,25 @@
 """timm's and torchvision's networks as encoders, with the scaling and cropping that each expects."""
 
 import dataclasses
+import math
+import threading
 from collections.abc import Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 import torchvision
 from PIL.Image import Image
 from torch import Tensor, nn
+from torch.nn.functional import adaptive_avg_pool2d
 from torchvision.models.vision_transformer import interpolate_embeddings
 from torchvision.transforms import InterpolationMode
 from torchvision.transforms.v2 import functional as vision
 
 from torch_unlearn.core.modes import is_tracing
+from torch_unlearn.data.layers import SEVERAL, LayeredEncoder, joined
 from torch_unlearn.data.pixels import upright_rgb
 from torch_unlearn.data.preparation import ImageEncoder, Preparation, as_rgb
 from torch_unlearn.errors import UnlearningError, require, some
@@ -108,6 +114,11 @@ class Preprocessing:
 
 # A batch of this many pixels keeps a CPU busy, and its feature maps still fit the cache.
 _CPU_PIXELS = 2**18
+# The three stages before a convolutional net's last are averaged on grids with these sides, latest first. A grid is
+# made coarser to give at most `_MOST_EACH` features, and no stage is added beyond `_MOST_EARLIER` of them.
+_GRIDS, _MOST_EACH, _MOST_EARLIER = (1, 3, 2), 1200, 1800
+# Beside those, its output counts half. A transformer's counts in full, beside the mean token at these depths.
+_OUTPUT_WEIGHT, _DEPTHS = 0.5, (0.5, 0.75, 1.0)
 # torchvision sets these only where it loads the weights.
 _AS_TRAINED = {
     "googlenet": {"transform_input": True, "init_weights": False, "aux_logits": False},
@@ -115,13 +126,16 @@ _AS_TRAINED = {
 }
 
 
-class PretrainedEncoder(ImageEncoder):
+class PretrainedEncoder(LayeredEncoder, ImageEncoder):
     """A timm or torchvision network without its classifier, with the preprocessing that it was trained with.
 
     Args:
         name: "timm/resnet18.a1_in1k" or "torchvision/resnet18", for example.
         size: The side of the square that images are scaled to, in place of the network's own.
         pretrained: Whether to download the weights.
+        layers: What a probe or an oracle reads: "several" depths of the network, or its "last" layer alone.
+        mirror: Whether they get the mean over an image and its mirror image, which takes twice as long.
+        precision: "32", "bf16", or "auto" for bfloat16 on a device that has instructions for it.
         values: The range of images that come as floats: "0-1", "0-255", or "normalized" by the network's own mean
             and deviation. PIL images and integers need no word.
 
@@ -136,8 +150,18 @@ class PretrainedEncoder(ImageEncoder):
     std: Tensor
     sides: Tensor
 
-    def __init__(self, name: str, size: int | None = None, pretrained: bool = True, *, values: str = "0-1") -> None:
-        super().__init__()
+    def __init__(
+        self,
+        name: str,
+        size: int | None = None,
+        pretrained: bool = True,
+        *,
+        layers: str = SEVERAL,
+        mirror: bool = False,
+        precision: str = "auto",
+        values: str = "0-1",
+    ) -> None:
+        super().__init__(layers, precision, mirror)
         if values not in _VALUES:
             raise UnlearningError(f"`values` is {values!r}. Give one of {some(_VALUES)}.")
         library, _, model = name.partition("/")
@@ -158,6 +182,7 @@ class PretrainedEncoder(ImageEncoder):
         # The features that a head was fitted to depend on the image size, so it travels with the weights.
         self.register_buffer("sides", torch.tensor([size or 0, 0]))
         self.follow_sides()
+        self._stages = _find_stages(self.network, self.preprocessing.crop)
 
     def follow_sides(self) -> None:
         """Take the preprocessing that the buffer `sides` stands for. Only weights of format 1 have a `scale` in it."""
@@ -196,15 +221,99 @@ class PretrainedEncoder(ImageEncoder):
 
     def forward(self, images: Tensor) -> Tensor:
         """Features of a batch of images: bytes, or floats in the range that `values` says."""
+        return self._output(self._normalized(images))
+
+    def features(self, images: Tensor) -> Tensor:
+        # A subclass that has a `forward` of its own is read by that.
+        read = self._read if type(self).forward is PretrainedEncoder.forward else self
+        features: Tensor = read(images)
+        return (features + read(as_rgb(images).flip(3))) / 2 if self.mirror else features
+
+    def _read(self, images: Tensor) -> Tensor:
+        images = self._normalized(images)
+        with self.autocast(images.device):
+            if self.layers != SEVERAL or not self._stages:
+                return self._output(images).float()
+            places = [stage.place for stage in self._stages]
+            output, maps = _intermediates(self.network, self._output, images, places)
+        grids = (stage.grid for stage in self._stages)
+        pooled = [adaptive_avg_pool2d(part.float(), grid) for part, grid in zip(maps, grids, strict=True)]
+        is_transformer = len({stage.side for stage in self._stages}) == 1 and len(maps) > 1
+        return joined([*pooled, output], [1.0] * len(maps) + [1.0 if is_transformer else _OUTPUT_WEIGHT])
+
+    def _normalized(self, images: Tensor) -> Tensor:
         if images.ndim != 4:
             raise UnlearningError(f"Expected a batch (n, channels, height, width), but got {tuple(images.shape)}.")
         images = (self.preprocessing.batch(images) - self.mean) / self.std
-        images = images.contiguous(memory_format=torch.channels_last)
+        return images.contiguous(memory_format=torch.channels_last)
+
+    def _output(self, images: Tensor) -> Tensor:
         if isinstance(self.network, torchvision.models.SqueezeNet) and not self.preprocessing.is_format_1:
             # Its classifier is a convolution, not a linear layer.
             return torch.mean(self.network.features(images), (2, 3))
         features: Tensor = self.network(images)
         return features
+
+
+class _Stage(NamedTuple):
+    """A depth that is read: timm's number or torchvision's name for it, the side of its maps, and of their grid."""
+
+    place: Any
+    side: int
+    grid: int
+
+
+def _intermediates(network: Any, output_of: Any, images: Tensor, places: list[Any]) -> tuple[Tensor, list[Tensor]]:
+    """A network's output and, from the same pass, its (n, channels, height, width) maps at some depths."""
+    if hasattr(network, "forward_intermediates"):
+        last, maps = network.forward_intermediates(images, indices=places)
+        return network.forward_head(last), maps
+    found, thread = {}, threading.get_ident()
+
+    def keep(place: str, _: nn.Module, __: Any, maps: Any) -> None:
+        # Another thread may be serving with the same network.
+        if threading.get_ident() == thread and isinstance(maps, Tensor):
+            maps = maps.transpose(1, 2)[..., None] if maps.ndim == 3 else maps
+            is_swin = isinstance(network, torchvision.models.SwinTransformer) and place.startswith("features")
+            found[place] = (maps.permute(0, 3, 1, 2) if is_swin else maps).clone()
+
+    with ExitStack() as hooks:
+        for place in places:
+            hooks.enter_context(network.get_submodule(place).register_forward_hook(partial(keep, place)))
+        output = output_of(images)
+    return output, [found.get(place, images.new_zeros(0)) for place in places]
+
+
+def _places(network: Any) -> list[Any]:
+    """Every depth of a network at which it can be read, in order."""
+    if hasattr(network, "forward_intermediates"):
+        return list(range(len(network.feature_info)))
+    bodies = ("features", "trunk_output", "blocks", "layers", "encoder.layers")
+    body = next((name for name, _ in network.named_modules() if name in bodies), "")
+    parts = network.get_submodule(body).named_children()
+    return [f"{body}.{name}".lstrip(".") for name, _ in parts if name not in ("avgpool", "dropout", "AuxLogits")]
+
+
+def _find_stages(network: nn.Module, crop: tuple[int, int]) -> list[_Stage]:
+    """The depths to read, found from a blank image. A network that does not show its depths has none."""
+    shapes, was_training = {}, network.training
+    with suppress(AttributeError, AssertionError, TypeError, RuntimeError, ValueError), torch.no_grad():
+        places = _places(network.eval())
+        maps = _intermediates(network, network, torch.zeros(1, 3, *crop), places)[1]
+        shapes = {place: part.shape[1:3] for place, part in zip(places, maps, strict=True) if part.ndim == 4}
+    network.train(was_training)
+    # Of the depths whose maps have one size, the last ends a stage.
+    ends = list({side: place for place, (_, side) in shapes.items()}.values())
+    if len(ends) == 1:
+        depths = dict.fromkeys(list(shapes)[max(round(share * len(shapes)), 1) - 1] for share in _DEPTHS)
+        return [_Stage(place, shapes[place][1], 1) for place in depths]
+    stages, width = list[_Stage](), 0
+    for place, most in zip(ends[-2::-1], _GRIDS, strict=False):
+        channels, side = shapes[place]
+        grid = max(min(most, side, math.isqrt(_MOST_EACH // channels)), 1)
+        if (width := width + channels * grid**2) <= _MOST_EARLIER or not stages:
+            stages.insert(0, _Stage(place, side, grid))
+    return stages
 
 
 def _with_tag(network: nn.Module, model: str) -> str:

@@ -2,7 +2,7 @@
 
 import sys
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from torch_unlearn.core.ids import id_hashes
 from torch_unlearn.core.pool import seating
+from torch_unlearn.data.layers import SEVERAL, LayeredEncoder, joined
 from torch_unlearn.data.preparation import Alone, may_be_tokens
 from torch_unlearn.errors import UnlearningError, require
 
@@ -20,9 +21,11 @@ Text = str | tuple[int, ...]
 # The most tokens in a batch. A CPU gains nothing from more, and fewer seats are then empty.
 _CPU_TOKENS, _ACCELERATOR_TOKENS = 128, 2048
 _MEASURED_AT_ONCE = 256
+# Beside its output, a model is read at these shares of its depth, by each feature's largest value in a text.
+_DEPTHS = (0, 1 / 3, 2 / 3)
 
 
-class TextEncoder(nn.Module):
+class TextEncoder(LayeredEncoder):
     """A sentence-transformers or `transformers` model as a frozen encoder of texts or their token numbers.
 
     A text's features are the same bits whichever other texts come with it. Only texts of one length share a batch, so
@@ -32,6 +35,8 @@ class TextEncoder(nn.Module):
         model: A name on the Hugging Face Hub, a folder, a `SentenceTransformer` or a `transformers` model. The first
             three keep their own pooling. The last gives the mean of its last hidden states.
         tokenizer: For a `transformers` model. By default the one that was saved with it.
+        layers: What a probe or an oracle reads: "several" depths of the model, or its "last" layer alone.
+        precision: "32", "bf16", or "auto" for bfloat16 on a device that has instructions for it.
 
     Raises:
         UnlearningError: If the model or its tokenizer cannot be loaded.
@@ -40,8 +45,10 @@ class TextEncoder(nn.Module):
         >>> model = LinearProbe(TextEncoder("sentence-transformers/all-MiniLM-L6-v2"))  # doctest: +SKIP
     """
 
-    def __init__(self, model: str | nn.Module, tokenizer: Any = None) -> None:
-        super().__init__()
+    def __init__(
+        self, model: str | nn.Module, tokenizer: Any = None, *, layers: str = SEVERAL, precision: str = "auto"
+    ) -> None:
+        super().__init__(layers, precision)
         self.model: Any = _load(model) if isinstance(model, str) else model
         if not is_text_model(self.model):
             raise UnlearningError(
@@ -70,6 +77,13 @@ class TextEncoder(nn.Module):
 
     def forward(self, inputs: str | Sequence[Any] | Tensor | Mapping[str, Any]) -> Tensor:
         """(n, d) features of strings, of sequences of token numbers, or of a tokenizer's output."""
+        return self._in_seats(inputs, self._output)
+
+    def features(self, inputs: Any) -> Tensor:
+        # A subclass that has a `forward` of its own is read by that.
+        return self._in_seats(inputs, self._read) if type(self).forward is TextEncoder.forward else self.forward(inputs)
+
+    def _in_seats(self, inputs: Any, read: Callable[[dict[str, Any]], Tensor]) -> Tensor:
         rows = [inputs] if isinstance(inputs, str) else inputs["input_ids"] if isinstance(inputs, Mapping) else inputs
         if isinstance(inputs, Mapping) and "attention_mask" in inputs:
             pairs = zip(rows, inputs["attention_mask"], strict=True)
@@ -84,7 +98,8 @@ class TextEncoder(nn.Module):
             seats = max((_CPU_TOKENS if device.type == "cpu" else _ACCELERATOR_TOKENS) // max(length, 8), 1)
             for places in seating(id_hashes([str(text) for text in group]), seats).tolist():
                 # An empty seat is -1, and so gets a copy of the group's last text.
-                block = self._features([group[place] for place in places], device)
+                batch = self._tokenized([group[place] for place in places])
+                block = read({name: v.to(device) if isinstance(v, Tensor) else v for name, v in batch.items()})
                 features |= {group[place]: row for place, row in zip(places, block, strict=True) if place >= 0}
         return torch.stack([features[text] for text in texts])
 
@@ -148,13 +163,30 @@ class TextEncoder(nn.Module):
         numbers = torch.tensor(self._numbers(texts))
         return {"input_ids": numbers, "attention_mask": torch.ones_like(numbers)}
 
-    def _features(self, texts: list[Text], device: torch.device) -> Tensor:
-        batch = {name: v.to(device) if isinstance(v, Tensor) else v for name, v in self._tokenized(texts).items()}
+    def _output(self, batch: dict[str, Any]) -> Tensor:
+        return self._pass(batch, False)[0]
+
+    def _read(self, batch: dict[str, Any]) -> Tensor:
+        with self.autocast(next(self.model.parameters()).device):
+            output, states = self._pass(batch, self.layers == SEVERAL)
+        if not states:
+            return output.float()
+        depths = sorted({round(share * (len(states) - 1)) for share in _DEPTHS})
+        parts = [states[depth].float().amax(1) for depth in depths]
+        return joined([*parts, output], [1.0] * (len(parts) + 1))
+
+    def _pass(self, batch: dict[str, Any], with_states: bool) -> tuple[Tensor, Sequence[Tensor]]:
+        """The output for a batch without padding and, if wanted and there are any, the hidden states of each layer."""
         if self.has_pooling:
-            pooled: Tensor = self.model(batch)["sentence_embedding"][:, : self.model.truncate_dim]
-            return pooled
+            if with_states and (inner := self.model.transformers_model) is not None:
+                # sentence-transformers passes them on only if the model's config asks for them.
+                inner.config.output_hidden_states = True
+            found = self.model(batch)
+            states = found.get("all_layer_embeddings", ()) if with_states else ()
+            return found["sentence_embedding"][:, : self.model.truncate_dim], states
         body = self.model.get_encoder() if self.model.config.is_encoder_decoder else self.model.base_model
-        return torch.mean(body(**batch)[0].float(), 1)
+        found = body(**batch, output_hidden_states=with_states)
+        return torch.mean(found[0].float(), 1), found.hidden_states if with_states else ()
 
 
 def is_text_model(thing: Any) -> bool:

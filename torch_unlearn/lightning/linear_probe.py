@@ -1,5 +1,6 @@
 """A frozen encoder under a head that forgets exactly."""
 
+import copy
 import dataclasses
 from pathlib import Path
 from typing import Any
@@ -16,15 +17,19 @@ from torch_unlearn.core.fixed import full_precision
 from torch_unlearn.core.heads import BUILT_IN, Head, Oracle
 from torch_unlearn.core.labels import MULTICLASS, MULTILABEL, UNLABELLED_MARKS
 from torch_unlearn.core.modes import readable
+from torch_unlearn.core.stored import pack, unpack
 from torch_unlearn.core.tables import Columns, is_frame
 from torch_unlearn.data.encoders import BuiltinEncoder, describe_encoder, encode
 from torch_unlearn.data.keys import input_of, places
+from torch_unlearn.data.layers import FORMER_SETTINGS, LayeredEncoder
 from torch_unlearn.data.preparation import Preparation, stack
 from torch_unlearn.data.text import as_encoder
 from torch_unlearn.errors import UnlearningError
 from torch_unlearn.files.record import KEY, RunRecord
 from torch_unlearn.lightning import _compat
 from torch_unlearn.lightning.guard import CheckedModule
+
+_SETTINGS = "encoder_settings"
 
 
 class MeanAveragePrecision(Metric):
@@ -137,6 +142,22 @@ class LinearProbe(CheckedModule):
         if isinstance(rows, list | tuple) and rows and isinstance(rows[0], Image | str):
             inputs = stack([self.preparation(row) for row in rows], range(len(rows)), "Pass inputs of one shape.")
         return encode(self.encoder, inputs, self.anchor.device)
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        # The head fits the features that it was given, so how the encoder was read travels with the weights.
+        if isinstance(self.encoder, LayeredEncoder):
+            settings = {name: getattr(self.encoder, name) for name in FORMER_SETTINGS}
+            destination.update({} if settings == FORMER_SETTINGS else {prefix + _SETTINGS: pack(settings)})
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
+        if isinstance(self.encoder, LayeredEncoder) and f"{prefix}anchor" in state_dict:
+            saved = unpack(state_dict.pop(prefix + _SETTINGS)) if prefix + _SETTINGS in state_dict else FORMER_SETTINGS
+            if any(getattr(self.encoder, name) != value for name, value in saved.items()):
+                # Another probe may share the encoder. The copy shares its weights.
+                self.encoder = copy.copy(self.encoder)
+                vars(self.encoder).update(saved)
+        super()._load_from_state_dict(state_dict, prefix, *arguments)
 
     def __dir__(self) -> list[str]:
         return readable(self, super().__dir__())

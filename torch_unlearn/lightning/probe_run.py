@@ -13,6 +13,7 @@ from torch import Tensor
 from torch_unlearn.core.ids import keys
 from torch_unlearn.core.labels import MULTICLASS
 from torch_unlearn.data.batches import Batches
+from torch_unlearn.data.layers import LayeredEncoder
 from torch_unlearn.data.preparation import ImageEncoder
 from torch_unlearn.data.source import Source
 from torch_unlearn.errors import UnlearningError, some
@@ -139,4 +140,8 @@ class ProbeRun(Run):
         with torch.inference_mode(False):
             twin = copy.deepcopy(self.model)
             _compat.drop_compiled_steps(twin)
-            return self.with_weights(twin, saved.checkpoint)
+            self.with_weights(twin, saved.checkpoint)
+        if isinstance(twin.encoder, LayeredEncoder):
+            # The graph is compared with the model, and is in full precision.
+            twin.encoder.precision = "32"
+        return twin
