@@ -194,3 +194,12 @@ def test_an_oracle_that_gives_nan_is_named():
 def test_bad_settings_are_refused(kind, options):
     with pytest.raises(UnlearningError, match=next(iter(options))):
         kind(**options)
+
+
+def test_unused_means_unused_where_examples_take_turns(monkeypatch):
+    features, labels = torch.randn(900, 12, generator=torch.Generator().manual_seed(0)), torch.arange(900) % 6
+    whole = CoreSetClassifier(GeneralBBQ(90)).fit(features, labels).queried_ids
+    monkeypatch.setattr("torch_unlearn.core.samplers.stages._WEIGHTS_A_PART", 20)
+    core = CoreSetClassifier(GeneralBBQ(90)).fit(features, labels).queried_ids
+    for kept in (core, sorted({*core, *range(0, 900, 3)})):
+        assert CoreSetClassifier(GeneralBBQ(90)).fit(features[kept], labels[kept], kept).queried_ids == core != whole

@@ -78,9 +78,10 @@ def dequantize(rows: Tensor) -> Tensor:
 
 
 def to_grid(matrix: Tensor, bits: int) -> tuple[Tensor, float]:
-    """Integers of at most `bits` bits, and the unit that turns them back into about `matrix`."""
-    unit = max(float(matrix.amax()), -float(matrix.amin()), 1e-300) / 2**bits
-    return (matrix / unit).round_(), unit
+    """A matrix, overwritten by integers of at most `bits` bits, and the unit that turns them back into about it."""
+    least, most = matrix.aminmax()
+    unit = max(float(most), -float(least), 1e-300) / 2**bits
+    return matrix.div_(unit).round_(), unit
 
 
 def full_precision(device: torch.device) -> AbstractContextManager[Any]:

@@ -15,7 +15,14 @@ ABSENT = -1e4
 # The part of the head's scores that is plain ridge. It is the more accurate on an untouched core.
 RIDGE_SHARE = 0.08
 _WELL_CONDITIONED = 2**14
-_STRIPS, _MANY_ROWS = 4, 128
+_STRIPS, _MANY_ROWS = 8, 128
+_SMALL_TRIANGLE = 256
+
+
+def strip_edges(rows: Tensor) -> list[int]:
+    """Where to cut the columns, so that a product with these rows can leave out one triangle of a matrix."""
+    strips = _STRIPS if len(rows) >= _MANY_ROWS else 1
+    return [rows.shape[1] * number // strips for number in range(strips + 1)]
 
 
 class Statistics:
@@ -29,8 +36,7 @@ class Statistics:
         # Integer sums are exact, so subtracting a row leaves no trace of it.
         step = 4 * fixed.block_rows(rows.shape[1], rows.device)
         # XᵀX is symmetric. For many rows it pays to compute the upper half in strips, and to mirror it.
-        strips = _STRIPS if len(rows) >= _MANY_ROWS else 1
-        edges = [rows.shape[1] * number // strips for number in range(strips + 1)]
+        edges = strip_edges(rows)
         for start in range(0, len(rows), step):
             block = rows[start : start + step].double()
             for left, right in pairwise(edges):
@@ -108,13 +114,31 @@ def solve(statistics: Statistics, penalty: float | None = None, quick: bool = Fa
 
 
 def whitener(solution: Solution) -> Tensor:
-    """The matrix M for which ‖row @ M‖² is xᵀA⁻¹x, where x is the whole row, with its constant."""
+    """The matrix M for which ‖row @ M‖² is xᵀA⁻¹x, where x is the whole row, with its constant.
+
+    It is an upper triangle, but for its last row.
+    """
     size = len(solution.factor)
-    matrix = torch.eye(size + 1, dtype=torch.float64, device=solution.factor.device)
-    matrix[:-1, :-1] = torch.linalg.solve_triangular(solution.factor, matrix[:-1, :-1], upper=True)
+    matrix = solution.factor.new_zeros(size + 1, size + 1)
+    _invert(solution.factor, matrix[:-1, :-1])
+    matrix = matrix.double()
     matrix[-1, :-1] = (-solution.mean / ONE) @ matrix[:-1, :-1]
     matrix[-1, -1] = solution.count**-0.5 / ONE
     return matrix
+
+
+def _invert(upper: Tensor, out: Tensor) -> None:
+    """Write an upper triangle's inverse into zeros. By halves it takes a third of the work of one solve."""
+    if len(upper) <= _SMALL_TRIANGLE:
+        identity = torch.eye(len(upper), dtype=upper.dtype, device=upper.device)
+        out.copy_(torch.linalg.solve_triangular(upper, identity, upper=True))
+        return
+    half = len(upper) // 2
+    first, second = upper[:half, :half], upper[half:, half:]
+    corner = torch.linalg.solve_triangular(first, upper[:half, half:], upper=True)
+    out[:half, half:] = torch.linalg.solve_triangular(second, corner, upper=True, left=False).neg_()
+    _invert(first, out[:half, :half])
+    _invert(second, out[half:, half:])
 
 
 def balance(solution: Solution) -> tuple[Tensor, Tensor]:

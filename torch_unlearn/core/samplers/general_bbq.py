@@ -112,7 +112,7 @@ class GeneralBBQ(BySubject):
         first = torch.from_numpy(start).to(pool.device)
         stages = ExampleStages(self.ranker(pool, first), [first], shuffled)
         for size in () if is_open_ended else _stage_sizes(kept, len(start), most, STAGES):
-            stages.query(size)
+            stages.query(size, may_take_turns=not len(kept))
         is_enough = _extension_is_enough if len(kept) else ExampleStages.is_enough
         # Neither a stage's size nor the end depends on the size of the pool, which unused examples would change.
         while (count := len(stages.core)) < min(most, len(pool)):

@@ -6,6 +6,7 @@ rarity is counted on the queried examples, and an example's lot comes from its i
 
 import math
 from collections.abc import Callable
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -19,6 +20,8 @@ from torch_unlearn.core.pool import BATCH, Pool, seating
 from torch_unlearn.errors import UnlearningError
 
 _SLACK = 1.001
+# With more features than this, factoring is most of a stage's work, and is done in float32 where that is safe.
+_WIDE = 1200
 # With several labels an example, a core that sizes itself stops when half of its labels have this many examples.
 ENOUGH_EXAMPLES = 500
 
@@ -49,7 +52,7 @@ class RidgeRanker:
     def learn(self, positions: Tensor) -> None:
         rows = self.pool.take(positions)
         self.statistics.add(rows, self.pool.labels[positions])
-        solution = regression.solve(self.statistics)
+        solution = regression.solve(self.statistics, quick=rows.shape[1] > _WIDE)
         weight = torch.cat((solution.weight, solution.bias[None] / fixed.ONE))
         self.weight, self.weight_unit = fixed.to_grid(weight.T.contiguous(), 30)
         self.whitener, self.whitener_unit = fixed.to_grid(regression.whitener(solution), 30)
@@ -65,7 +68,9 @@ class RidgeRanker:
 
     def _blocks(self, index: Tensor, measure: Callable[[Tensor], Tensor]) -> Tensor:
         parts = index.split(fixed.block_rows(self.pool.rows.shape[1], self.pool.device))
-        return torch.cat([measure(self.pool.local(part).double()) for part in parts])
+        # Fresh memory for each block would take as long as the arithmetic.
+        block = self.weight.new_empty(len(parts[0]), self.pool.rows.shape[1])
+        return torch.cat([measure(block[: len(part)].copy_(self.pool.local(part))) for part in parts])
 
     def margins(self, index: Tensor) -> Tensor:
         return self._blocks(index, lambda block: top_gap(self.weight @ block.T)).mul_(self.weight_unit)
@@ -77,11 +82,19 @@ class RidgeRanker:
     def width_bounds(self, index: Tensor) -> Tensor:
         return self.stale[index].clamp_max_(self.cap)
 
+    def _whitened(self, block: Tensor) -> Tensor:
+        """block @ whitener, without the products with its zeros. The sums are exact, so their order does not matter."""
+        product, last = torch.outer(block[:, -1], self.whitener[-1]), len(self.whitener) - 1
+        for left, right in pairwise(regression.strip_edges(block)):
+            depth = min(right, last)
+            product[:, left:right].addmm_(block[:, :depth], self.whitener[:depth, left:right])
+        return product
+
     def widths(self, index: Tensor) -> Tensor:
         # On this grid the sum of squares is exact for every width that the cap lets through.
         unit = self.cap / 2**24
         scale = self.whitener_unit / unit
-        widths = self._blocks(index, lambda block: (block @ self.whitener).mul_(scale).round_().square_().sum(1))
+        widths = self._blocks(index, lambda block: self._whitened(block).mul_(scale).round_().square_().sum(1))
         widths.sqrt_().clamp_min_(1).mul_(unit)
         self.stale[index] = widths * _SLACK
         return widths.clamp_max_(self.cap)

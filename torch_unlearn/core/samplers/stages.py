@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from torch_unlearn.core.confidence import Tally
+from torch_unlearn.core.ids import mix
 from torch_unlearn.core.pool import Index, turns
 from torch_unlearn.core.samplers.rankers import Ranker, RareLabelRanker, has_enough
 
@@ -80,6 +81,8 @@ def _levels(ranker: Ranker, core: Tensor) -> Index:
 REST_STEP = 0.1
 LONGEST_REST = 10
 _NEVER = 2**30
+# Scoring an example takes a product for each class and feature. Where those are many, the examples take turns.
+_WEIGHTS_A_PART, _MOST_PARTS = 250_000, 8
 
 
 class ExampleStages:
@@ -105,13 +108,25 @@ class ExampleStages:
         labels = self.ranker.pool.labels
         return self.tally.reaches(confidence) if labels.ndim == 1 else has_enough(labels[self.core])
 
-    def query(self, size: int) -> None:
-        """Add a stage of `size` examples, or of as many as are left."""
+    def _parts(self) -> int:
+        """Into how many parts the examples are cut, if they take turns. It follows from the queried ones alone."""
+        pool = self.ranker.pool
+        weights = len(pool.labels[self.core].unique()) * pool.rows.shape[1]
+        return min(weights // _WEIGHTS_A_PART, _MOST_PARTS)
+
+    def query(self, size: int, may_take_turns: bool = False) -> None:
+        """Add a stage of `size` examples, or of as many as are left.
+
+        With `may_take_turns` and very many classes, it measures only a part of the examples, by a hash of their ids.
+        """
         if len(self.core) == self.candidates:
             return
         ranker, pool, due = self.ranker, self.ranker.pool, self.due
         ranker.learn(self.latest)
-        awake = (due[pool.shard] <= self.stage).nonzero()[:, 0]
+        is_awake = due[pool.shard] <= self.stage
+        if may_take_turns and (parts := self._parts()) > 1:
+            is_awake &= torch.from_numpy(mix(pool.hashes[pool.shard], 2) % parts == self.stage % parts).to(pool.device)
+        awake = is_awake.nonzero()[:, 0]
         if sum(pool.group.gather(len(awake))) < size:
             awake = (due[pool.shard] < _NEVER).nonzero()[:, 0]
         margins = ranker.margins(awake)
