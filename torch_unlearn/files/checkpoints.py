@@ -4,6 +4,8 @@ import io
 import os
 from collections import OrderedDict
 from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,7 +21,7 @@ from torch_unlearn.errors import UnlearningError, some
 from torch_unlearn.files import tracking
 from torch_unlearn.files.headers import unreadable
 from torch_unlearn.files.record import KEY, RunRecord
-from torch_unlearn.files.tensors import note_weights, state_digest
+from torch_unlearn.files.tensors import have_same_bits, note_weights, state_digest, uncompiled
 from torch_unlearn.ledger.index import File
 from torch_unlearn.ledger.ledger import Ledger
 
@@ -52,14 +54,21 @@ def open_checkpoint(path: Path) -> Model:
     return Model(checkpoint, RunRecord.of(checkpoint, path))
 
 
-def serialize(checkpoint: dict[str, Any]) -> io.BytesIO:
-    content, has_checksums = io.BytesIO(), torch.serialization.get_crc32_options()
+def dump(checkpoint: dict[str, Any], file: Any) -> None:
+    has_checksums = torch.serialization.get_crc32_options()
     # A file's signature rests on them, whatever the project has asked of torch.
     torch.serialization.set_crc32_options(True)
     try:
-        torch.save(checkpoint, content)
+        torch.save(checkpoint, file)
+    except RuntimeError as error:
+        # When a write fails, as on a full disk, torch goes on to fail at closing its archive.
+        raise error.__context__ or error from None
     finally:
         torch.serialization.set_crc32_options(has_checksums)
+
+
+def serialize(checkpoint: dict[str, Any]) -> io.BytesIO:
+    dump(checkpoint, content := io.BytesIO())
     return content
 
 
@@ -113,11 +122,18 @@ def note_head(ledger: Ledger, model: Model) -> None:
         note_weights(ledger, model.record, head_state(model.checkpoint["state_dict"]).values())
 
 
+def _initial_to_save(model: Model) -> dict[str, Tensor]:
+    """A network's starting point. A tensor that is still the same is the checkpoint's own, and so is stored once."""
+    state = {uncompiled(name): value for name, value in model.checkpoint["state_dict"].items()}
+    kept = {name: start for name, start in model.record.initial.items() if name not in model.record.left_out}
+    return {name: state[name] if have_same_bits(start, state.get(name)) else start for name, start in kept.items()}
+
+
 def save(ledger: Ledger, path: Path, model: Model, home: Path | None = None, **flags: bool) -> File:
     """Write a checkpoint with its record, under the caller's lock. `home` is where it will end up, if elsewhere."""
-    record = tracking.addressed(ledger, model.record, home or path)
+    record = tracking.addressed(ledger, replace(model.record, initial=_initial_to_save(model)), home or path)
     note_head(ledger, model)
-    content = serialize(model.checkpoint | {KEY: record.state(torch.from_numpy)})
+    content = partial(dump, model.checkpoint | {KEY: record.state(torch.from_numpy)})
     flags["weights_only"] = "optimizer_states" not in model.checkpoint
     return tracking.write(ledger, path, content, record, record.kind, **flags)
 

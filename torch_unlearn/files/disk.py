@@ -3,10 +3,10 @@
 import contextlib
 import errno
 import hashlib
-import io
 import os
 import shutil
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any, BinaryIO
 
@@ -14,10 +14,12 @@ from torch_unlearn.errors import UnlearningError
 from torch_unlearn.ledger.index import relative
 
 PathLike = str | os.PathLike[str]
+# The bytes of a file, or a function that writes them to the file that it is given.
+Content = bytes | Callable[[Any], object]
 
 STAGING = ".unlearn-staging"
 ZIP_START = b"PK\x03\x04"
-_ZIP_TAIL = 4096
+_ZIP_TAIL, _BLOCK = 4096, 2**23
 _NO_FOLDER_SYNC = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EBADF, errno.EACCES, errno.EPERM)
 
 
@@ -90,17 +92,42 @@ def partial(path: Path) -> Path:
     return path.with_name(f".{path.name}.partial")
 
 
-def write(path: Path, content: io.BytesIO, private: bool = True) -> None:
-    """Write a file durably. It keeps its predecessor's permissions, and a new `private` one is its owner's alone."""
+class _Sink:
+    """A file that keeps the checksum of all that is written to it, and hands that to the disk as it comes."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self.file, self.flush, self.size, self.crc = file, file.flush, 0, 0
+
+    def write(self, content: Any) -> int:
+        view = memoryview(content).cast("B")
+        for start in range(0, len(view), _BLOCK):
+            self.file.write(block := view[start : start + _BLOCK])
+            if len(block) > _BLOCK // 8 and hasattr(os, "posix_fadvise"):
+                # The system begins to write it now, and the sync at the end has less to wait for.
+                os.posix_fadvise(self.file.fileno(), self.size, len(block), os.POSIX_FADV_DONTNEED)
+            self.size, self.crc = self.size + len(block), zlib.crc32(block, self.crc)
+        return len(view)
+
+
+def write(
+    path: Path, content: Content, private: bool = True, enter: Callable[[str, int], None] = lambda *_: None
+) -> None:
+    """Write a file durably. It keeps its predecessor's permissions, and a new `private` one is its owner's alone.
+
+    Args:
+        enter: Is given the file's signature and checksum before the file takes its name.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     beside = partial(path)
     try:
         beside.unlink(missing_ok=True)
         beside.touch(0o600 if private or path.exists() else 0o666)
         with beside.open("wb") as file:
-            file.write(content.getbuffer())
+            sink = _Sink(file)
+            content(sink) if callable(content) else sink.write(content)
             file.flush()
             os.fsync(file.fileno())
+        enter(signature_at(beside) or "", checksum(sink.size, sink.crc))
         move(beside, path)
     finally:
         beside.unlink(missing_ok=True)

@@ -1,7 +1,6 @@
 """Saved configs and audits: files of the library's that may name people, and lose a name when it is erased."""
 
 import html
-import io
 import json
 import re
 from collections.abc import Callable
@@ -47,7 +46,7 @@ def write_document(ledger: Ledger, path: Path, text: str, record: RunRecord, has
 
 def write_text(path: Path, text: str) -> None:
     # A class name from a file name that is not valid UTF-8 holds surrogates.
-    disk.write(path, io.BytesIO(text.encode(errors="backslashreplace")))
+    disk.write(path, text.encode(errors="backslashreplace"))
 
 
 def without_erased(path: Path, is_erased: IsErased) -> str | None:

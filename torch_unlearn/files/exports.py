@@ -321,7 +321,7 @@ def write_export(ledger: Ledger, path: Path, model: Model, graph: Graph | None =
         _check_is_trained_model(module, model.checkpoint)
         content = _as_graph(module, graph.suffix, graph.inputs, said)
     private = bool(record.manifest.classes)
-    tracking.write(ledger, path, io.BytesIO(content), record, EXPORT, private, weights_only=True, **flags)
+    tracking.write(ledger, path, content, record, EXPORT, private, weights_only=True, **flags)
 
 
 def _as_safetensors(state: dict[str, Any], metadata: str) -> bytes:

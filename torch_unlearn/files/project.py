@@ -1,6 +1,5 @@
 """A project: its settings in pyproject.toml, and finding or making its ledger."""
 
-import io
 import tempfile
 import tomllib
 import uuid
@@ -105,7 +104,7 @@ def make_ledger(path: Path, id_: str | None = None) -> Ledger:
     try:
         with Ledger(path).lock():
             if not path.exists():
-                disk.write(path, io.BytesIO(empty_ledger(id_ or uuid.uuid4().hex)))
+                disk.write(path, empty_ledger(id_ or uuid.uuid4().hex))
     except OSError as error:
         raise UnlearningError(f"Cannot create {path}: {error}. Choose another path with `ledger`.") from error
     return open_ledger(path)

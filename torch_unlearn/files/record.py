@@ -145,7 +145,8 @@ class RunRecord:
         validation: The validation examples, where they count as used.
         conditions: The versions, device and Trainer settings on which the bits of the weights depend.
         frozen: For a probe, a digest of the tensors outside its head.
-        initial: For a network, its parameters and buffers before training.
+        initial: For a network, its parameters and buffers before training. A file has none that is `left_out`.
+        left_out: The type, shape and digest of each frozen tensor that the user's own hook leaves out of a checkpoint.
         eval_modules: The submodules that were in eval mode before training.
         reads_core: Whether the model reads the core while it is set up. `initial` is then from before that.
         weights: For a network that was saved after its fit, whether it has the last weights, the best or others.
@@ -167,6 +168,7 @@ class RunRecord:
     resumed: bool = False
     frozen: str | None = None
     initial: dict[str, Any] = field(default_factory=dict)
+    left_out: dict[str, tuple[str, list[int], str]] = field(default_factory=dict)
     eval_modules: list[str] = field(default_factory=list)
     reads_core: bool = False
     weights: str = LAST
@@ -231,6 +233,7 @@ class RunRecord:
 _PLAIN_FIELDS = (
     *("run", "generation", "selected_in", "selected", "dataset", "is_named", "positional", "probe", "seed"),
     *("num_classes", "conditions", "resumed", "frozen", "initial", "eval_modules", "reads_core", "weights"),
+    "left_out",
 )
 
 
@@ -240,7 +243,7 @@ def _arrays(tensors: dict[str, Any]) -> Arrays:
 
 def _upgrade(state: dict[str, Any]) -> dict[str, Any]:
     """A record of any format as one of today's."""
-    state, manifest = {"is_named": False, "weights": LAST, **state}, state["manifest"]
+    state, manifest = {"is_named": False, "weights": LAST, "left_out": {}, **state}, state["manifest"]
     if state["format"] > 1:
         return state
     return state | {

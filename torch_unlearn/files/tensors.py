@@ -33,6 +33,19 @@ def tensor_bytes(tensor: Tensor) -> Any:
     return tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
 
 
+def uncompiled(name: str) -> str:
+    """A name as it is before `torch.compile` has wrapped a part of the model, which `setup` may do."""
+    return name.replace("._orig_mod", "")
+
+
+def have_same_bits(first: Tensor, second: Any) -> bool:
+    if not isinstance(second, Tensor) or (first.dtype, first.shape) != (second.dtype, second.shape):
+        return False
+    # As whole numbers, NaN equals itself, and 0 does not equal -0.
+    kind = f"u{min(first.element_size(), 8)}"
+    return np.array_equal(tensor_bytes(first).view(kind), tensor_bytes(second).view(kind))
+
+
 def state_digest(state: Mapping[str, Any]) -> str:
     digest = hashlib.sha256()
     for name, value in sorted(state.items()):

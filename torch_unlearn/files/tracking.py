@@ -1,7 +1,7 @@
 """A checkpoint's record in the ledger: its core, whether that is stale, and entering a file before it is written."""
 
+import contextlib
 import dataclasses
-import io
 import shlex
 from pathlib import Path
 
@@ -19,6 +19,8 @@ from torch_unlearn.ledger.ledger import Digests, Ledger
 # How a command is given the model's code.
 WITH_CODE = "--config CONFIG (or --build FILE.py:FUNCTION)"
 _TABLES_KEPT = 16
+# The signature of a file that is still being written.
+_UNWRITTEN = "unwritten"
 
 
 def update_command(path: Path, needs_code: bool) -> str:
@@ -99,19 +101,30 @@ def addressed(ledger: Ledger, record: RunRecord, path: Path) -> RunRecord:
 
 
 def write(
-    ledger: Ledger, path: Path, content: io.BytesIO, record: RunRecord, kind: str, private: bool = True, **flags: bool
+    ledger: Ledger, path: Path, content: disk.Content, record: RunRecord, kind: str, private: bool = True, **flags: bool
 ) -> File:
     """Enter a file and then write it, so that a crash never leaves one without its entry. The caller holds the lock."""
-    file = File(path, disk.signature(content), record.run, record.generation, record.core_key, kind, **flags)
-    with ledger.transaction():
-        enter_core(ledger, record)
-        # By this it is known inside a zip archive, and known to be unchanged.
-        index.note_checksums(ledger, file.core, [disk.checksum_of(content.getbuffer())])
-        index.track(ledger, file)
+    file = File(path, _UNWRITTEN, record.run, record.generation, record.core_key, kind, **flags)
+
+    def enter(signature: str, checksum: int) -> None:
+        nonlocal file
+        with ledger.transaction():
+            index.untrack(ledger, [file])
+            enter_core(ledger, record)
+            # By this it is known inside a zip archive, and known to be unchanged.
+            index.note_checksums(ledger, file.core, [checksum])
+            index.track(ledger, file := dataclasses.replace(file, signature=signature))
+
+    if not index.is_tracked(ledger, path):
+        # A search then knows what a crash has left of it.
+        with ledger.transaction():
+            enter_core(ledger, record)
+            index.track(ledger, file)
     try:
-        disk.write(path, content, private)
-    except OSError:
-        index.untrack(ledger, [file] if disk.signature_at(path) != file.signature else [])
+        disk.write(path, content, private, enter)
+    except Exception:
+        with contextlib.suppress(OSError):
+            index.untrack(ledger, [file] if disk.signature_at(path) != file.signature else [])
         raise
     return file
 

@@ -88,6 +88,10 @@ def ever_at(ledger: Ledger, path: Path) -> list[File]:
     return _files(ledger, "path = ?", relative(path, ledger.path.parent))
 
 
+def is_tracked(ledger: Ledger, path: Path) -> bool:
+    return bool(_files(ledger, "is_current AND path = ?", relative(path, ledger.path.parent)))
+
+
 def track(ledger: Ledger, file: File) -> None:
     row = (stored_name(ledger, file), str(file.path), True, *dataclasses.astuple(file)[1:])
     with ledger.transaction():

@@ -405,7 +405,7 @@ class GuardedIO(TrackedIO):
         elif is_watched(self.trainer.lightning_module):
             raise UnlearningError("This DataModule now answers for another model. Give each model its own DataModule.")
         else:
-            disk.write(place, checkpoints.serialize(checkpoint))
+            disk.write(place, partial(checkpoints.dump, checkpoint))
 
     def remove_checkpoint(self, path: Any) -> None:
         if (run := self.sets.latest_run) is not None:

@@ -151,6 +151,12 @@ class NetworkRun(Run):
         if self.snapshot is not None and not self.is_busy:
             self.snapshot.stay_with(self.model)
 
+    def take(self, record: RunRecord) -> None:
+        # This process may still have the tensors that a file leaves out, and the model may lose them, as by a merge.
+        if (known := self.record_so_far) is not None and known.run == record.run:
+            record = dataclasses.replace(record, initial=known.initial | record.initial)
+        super().take(record)
+
     def resume(self, record: RunRecord) -> None:
         if self.snapshot is not None and self.record_so_far is None:
             self.snapshot.go_back(self.model)
@@ -355,7 +361,18 @@ class NetworkRun(Run):
         if self._inputs is not None and self.writes and (outputs := outputs_on_noise(self.model, self._inputs)):
             checkpoint[OUTPUTS] = {"inputs": dataclasses.asdict(self._inputs), "outputs": outputs}
 
+    def checkpoint(self) -> dict[str, Any]:
+        self._note_left_out(checkpoint := super().checkpoint())
+        return checkpoint
+
+    def _note_left_out(self, checkpoint: dict[str, Any]) -> None:
+        # Before the first step, every tensor looks frozen.
+        if self.writes and checkpoint["global_step"]:
+            left_out = weights.left_out(self.model, self.record, checkpoint["state_dict"])
+            self.record_so_far = dataclasses.replace(self.record, left_out=left_out)
+
     def save(self, checkpoint: dict[str, Any], path: Path, trainer: Trainer) -> None:
+        self._note_left_out(checkpoint)
         if self._fit.only_reports and not (is_top_k(trainer, path) or is_last(trainer, path)):
             preflight.refuse([_NOT_STEERING.format("a hook saves a checkpoint during it")])
         if self._overlay is None or self.writes:

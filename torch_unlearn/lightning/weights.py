@@ -10,7 +10,16 @@ from torch import Tensor, nn
 from torch_unlearn.data.pretrained import PretrainedEncoder
 from torch_unlearn.errors import UnlearningError, some
 from torch_unlearn.files.record import RunRecord
-from torch_unlearn.files.tensors import all_weight_digests, find_trained, note_weights, stale_among, weight_digests
+from torch_unlearn.files.tensors import (
+    all_weight_digests,
+    find_trained,
+    have_same_bits,
+    note_weights,
+    stale_among,
+    state_digest,
+    uncompiled,
+    weight_digests,
+)
 from torch_unlearn.ledger.index import note_trained
 from torch_unlearn.ledger.ledger import Ledger
 
@@ -18,15 +27,10 @@ from torch_unlearn.ledger.ledger import Ledger
 _produced: weakref.WeakKeyDictionary[nn.Module, set[int]] = weakref.WeakKeyDictionary()
 
 
-def _uncompiled(name: str) -> str:
-    """A name as it is before `torch.compile` has wrapped a part of the model, which `setup` may do."""
-    return name.replace("._orig_mod", "")
-
-
 def tensors_of(model: nn.Module) -> dict[str, Tensor]:
     """The parameters and buffers that have values."""
     tensors = dict(model.named_parameters()) | dict(model.named_buffers())
-    return {_uncompiled(name): tensor for name, tensor in tensors.items() if not nn.parameter.is_lazy(tensor)}
+    return {uncompiled(name): tensor for name, tensor in tensors.items() if not nn.parameter.is_lazy(tensor)}
 
 
 def shapes_of(model: nn.Module) -> dict[str, torch.Size]:
@@ -42,13 +46,29 @@ def starting_point(model: nn.Module) -> dict[str, Any]:
 
 
 def _initial(record: RunRecord) -> dict[str, Tensor]:
-    return {_uncompiled(name): tensor for name, tensor in record.initial.items()}
+    return {uncompiled(name): tensor for name, tensor in record.initial.items()}
+
+
+def _described(tensor: Tensor) -> tuple[str, list[int], str]:
+    return str(tensor.dtype).removeprefix("torch."), list(tensor.shape), state_digest({"": tensor})[:16]
+
+
+def left_out(model: nn.Module, record: RunRecord, saved: Mapping[str, Any]) -> dict[str, Any]:
+    """The record's field of that name, for a checkpoint whose state is `saved`."""
+    usual = {*dict(model.named_parameters()), *nn.Module.state_dict(model)}
+    missing, initial = set(map(uncompiled, usual)).difference(map(uncompiled, saved)), record.initial
+    found = {name: described for name, described in record.left_out.items() if name not in initial}
+    for name, tensor in tensors_of(model).items():
+        if name in missing and not tensor.requires_grad and have_same_bits(tensor, initial.get(name)):
+            found[name] = record.left_out.get(name) or _described(tensor)
+    return found
 
 
 def check_fits(shapes: dict[str, torch.Size], record: RunRecord, whole: bool) -> None:
     """Refuse a model with a tensor that the run's starting point cannot overwrite, or, if `whole`, without one."""
-    initial = _initial(record)
-    wrong = [name for name, shape in shapes.items() if getattr(initial.get(name), "shape", None) != shape]
+    initial = {name: shape for name, (_, shape, _) in record.left_out.items()}
+    initial |= {name: list(tensor.shape) for name, tensor in _initial(record).items()}
+    wrong = [name for name, shape in shapes.items() if initial.get(name) != list(shape)]
     if wrong := wrong + [name for name in initial if whole and name not in shapes]:
         raise UnlearningError(
             f"The model differs from the one that the run started with, in {some(wrong)}. "
@@ -58,7 +78,7 @@ def check_fits(shapes: dict[str, torch.Size], record: RunRecord, whole: bool) ->
 
 def rewind(model: nn.Module, record: RunRecord) -> None:
     """Give the model the run's starting point, whatever weights it came with."""
-    initial, in_eval = _initial(record), set(map(_uncompiled, record.eval_modules))
+    initial, in_eval = _initial(record), set(map(uncompiled, record.eval_modules))
     with torch.no_grad():
         for name, tensor in tensors_of(model).items():
             if (start := initial.get(name)) is not None:
@@ -66,10 +86,22 @@ def rewind(model: nn.Module, record: RunRecord) -> None:
                 tensor.data = tensor.data.to(start.dtype)
                 tensor.copy_(start)
                 tensor.grad = None
+            elif name in record.left_out:
+                _take_as_start(name, tensor, record.left_out[name])
     for name, module in model.named_modules():
-        module.training = _uncompiled(name) not in in_eval
+        module.training = uncompiled(name) not in in_eval
         if isinstance(module, PretrainedEncoder):
             module.follow_sides()
+
+
+def _take_as_start(name: str, tensor: Tensor, described: tuple[str, list[int], str]) -> None:
+    start = tensor.data.to(getattr(torch, described[0]))
+    if _described(start) != tuple(described):
+        raise UnlearningError(
+            f"The model's {name} is not what the run started with. The checkpoint has only its digest, as a hook left "
+            "that frozen tensor out. Have `build` give it the same values: load the same weights, or seed it."
+        )
+    tensor.data = start
 
 
 def of_weights(ledger: Ledger | None, module: nn.Module | None, role: str) -> list[str]:
@@ -105,13 +137,13 @@ class WeightLog:
 
         Those that come straight from training steps are this fit's own, even if an earlier fit had the same.
         """
-        named = [*tensors_of(self.model).items(), *((_uncompiled(name), part) for name, part in (saved or {}).items())]
+        named = [*tensors_of(self.model).items(), *((uncompiled(name), part) for name, part in (saved or {}).items())]
         strided = [(name, part) for name, part in named if isinstance(part, Tensor) and part.layout == torch.strided]
         distinct = {(part.device, part.data_ptr(), part.shape): (name, part) for name, part in strided}.values()
         found = [(name, part, weight_digests(part, rounded=True) - self._known) for name, part in distinct]
         found = [(name, part, digests) for name, part, digests in found if digests]
         if not by_steps:
-            parameters = {_uncompiled(name) for name, _ in self.model.named_parameters()}
+            parameters = {uncompiled(name) for name, _ in self.model.named_parameters()}
             arrived = [(name, part) for name, part, _ in found if name in parameters]
             self.left_over.update(stale_among(self.ledger, record, arrived))
             found = [entry for entry in found if entry[0] not in self.left_over]
