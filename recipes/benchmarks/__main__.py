@@ -6,49 +6,25 @@ python -m recipes.benchmarks [SECTION ...] [--fashion FOLDER] [--cifar FOLDER] [
 import argparse
 import os
 import platform
-import warnings
 from pathlib import Path
 
 import torch
-from sklearn.exceptions import ConvergenceWarning
 
-from recipes.benchmarks import (
-    accuracy,
-    arrival,
-    attack,
-    capacity,
-    costs,
-    history,
-    networks,
-    people,
-    scale,
-    sized_networks,
-    sizing,
-    targets,
-)
+from recipes.benchmarks import accuracy, attack, capacity, costs, history, networks, people, retraining, scale
 from recipes.benchmarks.shared import Data
 from torch_unlearn.cli.demo import quiet_lightning
 
 SECTIONS = {
-    "accuracy": lambda data, options: accuracy.run(data.all_features(), options.seeds),
-    "sizing": lambda data, options: sizing.run(data, options.seeds),
-    "sizing-costs": lambda data, options: sizing.run_costs(data, options.seeds),
-    "sized-networks": lambda data, options: sized_networks.run(data, options.seeds),
-    "fine-tuning": lambda data, options: sized_networks.run_fine_tuning(data, options.seeds),
-    "arrival": lambda data, options: arrival.run(data, options.seeds),
-    "costs": lambda data, options: costs.run(data.features("Fashion-MNIST", "ResNet-18")),
-    "history": lambda data, options: history.run(),
-    "capacity": lambda data, options: capacity.run(data.all_features("ResNet-18"), options.seeds),
-    "attack": lambda data, options: attack.run(data.all_features("ResNet-18"), options.seeds),
-    "networks": lambda data, options: networks.run(data, options.seeds),
-    "retraining": lambda data, options: networks.run_retraining(data),
-    "scale": lambda data, options: scale.run(data),
+    "sisa": lambda data, options: networks.run_sisa(data, options.seeds),
+    "fine-tuning": lambda data, options: networks.run_fine_tuning(data, options.seeds),
+    "accuracy": lambda data, options: accuracy.run(data, options.seeds),
     "people": lambda data, options: people.run(options.writers, options.seeds, options.plot),
-    "multilabel": lambda data, options: targets.run_multilabel(
-        targets.emotion_features(options.texts / "goemotions", options.cache), options.seeds
-    ),
-    "text": lambda data, options: targets.run_speed(options.texts / "banking77", options.seeds),
-    "tables": lambda data, options: targets.run_wine(),
+    "costs": lambda data, options: costs.run(data.features("Fashion-MNIST", "ResNet-18, last layer")),
+    "retraining": lambda data, options: retraining.run(data),
+    "scale": lambda data, options: scale.run(),
+    "history": lambda data, options: history.run(),
+    "capacity": lambda data, options: capacity.run(data.last_layers(), options.seeds),
+    "attack": lambda data, options: attack.run(data.last_layers(), options.seeds),
 }
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
@@ -65,7 +41,6 @@ if unknown := set(options.sections) - set(SECTIONS):
     parser.error(f"unknown sections: {', '.join(unknown)}")
 
 quiet_lightning()
-warnings.simplefilter("ignore", ConvergenceWarning)
 print(f"{platform.machine()}, {os.cpu_count()} cores, torch {torch.__version__}, {torch.get_num_threads()} threads")
 for name in options.sections or SECTIONS:
     print(f"\n## {name}\n", flush=True)

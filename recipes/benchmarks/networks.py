@@ -1,10 +1,10 @@
-"""A small CNN on a core, against all rows, a uniform sample and SISA (Bourtoule et al., 2021)."""
+"""Accuracy against the cost of erasing a person: probes beside SISA (Bourtoule et al., 2021) and fine-tuning."""
 
 import tempfile
 from dataclasses import astuple, dataclass
-from itertools import zip_longest
 from math import isnan
-from statistics import mean
+from pathlib import Path
+from statistics import mean, median
 from typing import Any
 
 import numpy as np
@@ -12,48 +12,51 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
-from recipes.benchmarks.shared import Data, Split, duration, header, percent, quiet_trainer, row, seconds
+from recipes.benchmarks.shared import (
+    ENCODERS,
+    Carrying,
+    Data,
+    Split,
+    duration,
+    header,
+    percent,
+    quiet_trainer,
+    row,
+    seconds,
+)
 from torch_unlearn import (
-    CoreSetClassifier,
     GeneralBBQ,
     ImageClassifier,
+    LinearProbe,
+    RandomFeatures,
     SelectiveSampling,
-    Uniform,
     UnlearningDataModule,
+    unlearn_checkpoint,
 )
-from torch_unlearn.files import checkpoints
+from torch_unlearn.data.encoders import encode
 
-EPOCHS, LONG, BATCH = 6, 11, 64
-SHARDS, SLICES = (2, 3, 5), 5
-Recipe = dict[str, Any]
-# Arguments of ImageClassifier, chosen on a held-out part of the training set. SISA takes its best on the test set.
-DECAY = {"lr": 5e-3, "weight_decay": 0.5}
-FLIPS = {"lr": 5e-3, "weight_decay": 0.15, "flip": True}
-PHOTOS = {"lr": 5e-3, "weight_decay": 0.3, "flip": True, "shift": 2}
-RECIPES: dict[str, dict[Any, Any]] = {
-    "Fashion-MNIST": {"all rows": {}, "shards": [{}, DECAY], EPOCHS: DECAY, LONG: DECAY | {"flip": True}},
-    "CIFAR-10": {
-        "all rows": FLIPS,
-        "shards": [{}, DECAY, FLIPS],
-        EPOCHS: DECAY | {"flip": True},
-        LONG: PHOTOS,
-    },
-}
-CORES = ((Uniform, 0.25, LONG), (GeneralBBQ, 0.15, EPOCHS), (GeneralBBQ, 0.25, EPOCHS), (GeneralBBQ, 0.25, LONG))
+EPOCHS, BATCH, SHARDS, SLICES = 6, 64, (2, 3, 5), 5
+PEOPLE, REQUESTS, EMBEDDED = 1000, 5, 1024
+# Arguments of ImageClassifier. SISA takes the better of two on the test set, with the first seed.
+RECIPES: tuple[dict[str, Any], ...] = ({}, {"lr": 5e-3, "weight_decay": 0.5})
+FINE_TUNING, FINE_TUNING_EPOCHS = {"lr": 1e-3, "flip": True}, 3
+BEST = "ResNet-18, 96 pixels, mirrored"
 
 
 @dataclass
 class Outcome:
+    """A method's accuracy, the share of the people whom it stores, and its seconds."""
+
     accuracy: float
-    training: float
+    people: float
+    fit: float
     mean_request: float
     worst_request: float
-    stored: int
 
 
-def _model(split: Split, seed: int, recipe: Recipe) -> ImageClassifier:
+def small_cnn(split: Split, seed: int, recipe: dict[str, Any], backbone: nn.Module | None = None) -> ImageClassifier:
     torch.manual_seed(seed)
-    return ImageClassifier(int(split[1].max()) + 1, channels=split[0].shape[1], **recipe)
+    return ImageClassifier(int(split[1].max()) + 1, backbone, split[0].shape[1], **recipe)
 
 
 def _probabilities(model: nn.Module, split: Split) -> Tensor:
@@ -61,70 +64,51 @@ def _probabilities(model: nn.Module, split: Split) -> Tensor:
         return torch.cat([model.eval()(batch).softmax(1) for batch in split[2].split(250)])
 
 
-def _plain(model: ImageClassifier, split: Split, indices: Any, epochs: int) -> float:
-    """Seconds that plain Lightning takes to train on these rows."""
+def train_plainly(model: ImageClassifier, split: Split, indices: Any, epochs: int) -> float:
+    """The seconds that plain Lightning takes to train on these rows."""
     with tempfile.TemporaryDirectory() as folder:
         rows = Subset(TensorDataset(*split[:2]), list(indices))
         loader = DataLoader(rows, batch_size=BATCH, shuffle=True, drop_last=len(rows) % BATCH == 1)
         return seconds(quiet_trainer(folder, max_epochs=epochs).fit, model, loader)
 
 
-def _size(model: nn.Module) -> int:
-    return checkpoints.serialize(model.state_dict()).tell()
+def _all_rows(model: ImageClassifier, split: Split, epochs: int) -> Outcome:
+    time = train_plainly(model, split, range(len(split[1])), epochs)
+    return Outcome(percent(_probabilities(model, split).argmax(1), split[3]), 1, time, time, time)
 
 
-def _all_rows(split: Split, seed: int, recipe: Recipe) -> Outcome:
-    model = _model(split, seed, recipe)
-    time = _plain(model, split, range(len(split[1])), EPOCHS)
-    return Outcome(
-        percent(_probabilities(model, split).argmax(1), split[3]), time, time, time, split[0].nbytes + _size(model)
-    )
-
-
-def _fit_core(
-    split: Split, features: Tensor, sampler: Any, epochs: int, recipe: Recipe, folder: str
-) -> tuple[Any, Any, float]:
-    # By law 1, selecting from cached features and fitting on that core is the same as fitting on the whole dataset.
-    core = CoreSetClassifier(sampler).fit(features, split[1]).queried_ids
-    model = _model(split, sampler.seed, recipe)
-    data = UnlearningDataModule(Subset(TensorDataset(*split[:2]), core), ids=core, batch_size=BATCH)
-    keep_all = SelectiveSampling(Uniform(1.0, sampler.seed), nn.AdaptiveAvgPool2d(2))
-    return model, data, seconds(quiet_trainer(folder, max_epochs=epochs, callbacks=[keep_all]).fit, model, data)
-
-
-def _core(split: Split, features: Tensor, sampler: Any, epochs: int, recipe: Recipe) -> Outcome:
-    """A request costs one training if it falls in the core, and next to nothing otherwise."""
-    with tempfile.TemporaryDirectory() as folder:
-        model, data, time = _fit_core(split, features, sampler, epochs, recipe, folder)
-    accuracy, share = percent(_probabilities(model, split).argmax(1), split[3]), len(data.queried_ids) / len(features)
-    return Outcome(accuracy, time, share * time, time, int(share * split[0].nbytes) + _size(model))
-
-
-def run_retraining(data: Data) -> None:
-    """`unlearn` on a 25% core of Fashion-MNIST and plain Lightning on the same rows, taking turns."""
-    split, features = data.images("Fashion-MNIST"), data.features("Fashion-MNIST", "built-in")[0]
-    header("round", "unlearn", "plain Lightning", "ratio")
-    with tempfile.TemporaryDirectory() as folder:
-        _, module, _ = _fit_core(split, features, GeneralBBQ(0.25), EPOCHS, {}, folder)
-        for number in range(1, 4):
-            ours = seconds(module.unlearn, module.queried_indices[0])
-            plain = _plain(_model(split, 0, {}), split, module.queried_ids, EPOCHS)
-            row(number, duration(ours), duration(plain), ours / plain)
-
-
-def _sisa(split: Split, shards: int, seed: int, recipe: Recipe) -> Outcome:
-    """Stage i trains on the first i slices. A request repeats the stages from its slice on, in one shard."""
-    epochs = round(2 * EPOCHS / (SLICES + 1))
-    votes, times = [], []
+def _sisa(split: Split, shards: int, seed: int, recipe: dict[str, Any]) -> Outcome:
+    """Stage i trains on the first i slices. A person's request repeats the stages from their slice on."""
+    epochs, votes, times = round(2 * EPOCHS / (SLICES + 1)), [], []
     for number, shard in enumerate(np.array_split(np.random.default_rng(seed).permutation(len(split[1])), shards)):
-        model = _model(split, seed * shards + number, recipe)
-        times.append(
-            [_plain(model, split, shard[: len(shard) * (i + 1) // SLICES].tolist(), epochs) for i in range(SLICES)]
-        )
+        model, ends = small_cnn(split, seed * shards + number, recipe), range(1, SLICES + 1)
+        times.append([train_plainly(model, split, shard[: len(shard) * i // SLICES].tolist(), epochs) for i in ends])
         votes.append(_probabilities(model, split))
     requests = [sum(stages[first:]) for stages in times for first in range(SLICES)]
-    stored = split[0].nbytes + shards * SLICES * _size(model)
-    return Outcome(percent(sum(votes).argmax(1), split[3]), float(np.sum(times)), mean(requests), max(requests), stored)
+    return Outcome(percent(sum(votes).argmax(1), split[3]), 1, float(np.sum(times)), mean(requests), max(requests))
+
+
+def _probe(data: Data, dataset: str, encoder: str, sampler: GeneralBBQ, head: Any = None) -> Outcome:
+    """Requests to a checkpoint that holds the encoder's weights. The time of embedding is scaled from some images."""
+    (features, labels, test, truth), images = data.features(dataset, encoder), data.images(dataset)[0][:EMBEDDED]
+    network = ENCODERS[encoder]()
+    embedding = sum(seconds(encode, network, batch, batch.device) for batch in images.split(32))
+    owners = np.random.default_rng(sampler.seed).permutation(len(labels)) % PEOPLE
+    model, module = (
+        LinearProbe(Carrying(), head=head),
+        UnlearningDataModule(TensorDataset(features, labels), subjects=owners),
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        trainer = quiet_trainer(folder, callbacks=[SelectiveSampling(sampler)])
+        fit = seconds(trainer.fit, model, module) + embedding * len(labels) / len(images)
+        accuracy, stored = percent(model(test).argmax(1), truth), module.queried_subjects
+        path, others = Path(trainer.checkpoint_callback.best_model_path), sorted(set(owners.tolist()) - set(stored))
+        hit, free = (
+            [seconds(lambda name=name: unlearn_checkpoint(path, subjects=[name])) for name in names[:REQUESTS]] or [0]
+            for names in (stored, others)
+        )
+    share = len(stored) / (len(stored) + len(others))
+    return Outcome(accuracy, share, fit, share * median(hit) + (1 - share) * median(free), median(hit))
 
 
 def _cost_at(accuracy: float, rivals: list[Outcome]) -> float:
@@ -136,45 +120,46 @@ def _cost_at(accuracy: float, rivals: list[Outcome]) -> float:
     return float(np.exp(np.interp(accuracy, accuracies, costs, left=np.nan)))
 
 
-def _show(name: str, outcomes: list[Outcome]) -> Outcome:
-    average = Outcome(*map(mean, zip(*map(astuple, outcomes), strict=True)))
-    times = map(duration, (average.training, average.mean_request, average.worst_request))
-    each = ", ".join(f"{outcome.accuracy:.2f}" for outcome in outcomes)
-    row(name, average.accuracy, each, f"{average.stored / 1e6:.0f} MB", *times)
-    return average
+def _show(dataset: str, rivals: dict[str, list[Outcome]], ours: dict[str, list[Outcome]]) -> None:
+    times = "fit", "request, mean", "request, worst"
+    header(dataset, "accuracy", "by seed", "people stored", *times, "SISA's at equal accuracy, over it")
+    means = {name: Outcome(*map(mean, zip(*map(astuple, all_), strict=True))) for name, all_ in (rivals | ours).items()}
+    for name, outcomes in (rivals | ours).items():
+        own, each = means[name], ", ".join(f"{outcome.accuracy:.2f}" for outcome in outcomes)
+        ratio = _cost_at(own.accuracy, [means[rival] for rival in rivals]) / own.mean_request
+        shown = "–" if name in rivals or len(rivals) == 1 or isnan(ratio) else f"{ratio:.0f}"
+        row(name, own.accuracy, each, f"{own.people:.0%}", *map(duration, astuple(own)[2:]), shown)
 
 
-def _compare(name: str, split: Split, features: Tensor, seeds: int) -> None:
-    recipes = RECIPES[name]
-    whole: list[Outcome] = []
-    cores: list[list[Outcome]] = [[] for _ in CORES]
-    sisa: dict[int, list[list[Outcome]]] = {shards: [[] for _ in recipes["shards"]] for shards in SHARDS}
+def run_sisa(data: Data, seeds: int) -> None:
+    split, rivals, ours = data.images("Fashion-MNIST"), {}, {}
+    recipes = dict.fromkeys(SHARDS, RECIPES)
     # The methods take turns, as the machine's speed drifts.
     for seed in range(seeds):
-        whole.append(_all_rows(split, seed, recipes["all rows"]))
-        for (kind, share, epochs), outcomes, shards in zip_longest(CORES, cores, SHARDS):
-            outcomes.append(_core(split, features, kind(share, seed), epochs, recipes[epochs]))
-            for recipe, trials in zip(recipes["shards"], sisa.get(shards, []), strict=False):
-                trials.append(_sisa(split, shards, seed, recipe))
-    header(name, "accuracy", "by seed", "stored", "training", "request, mean", "request, worst")
-    rivals = [_show(f"all rows, {EPOCHS} epochs", whole)]
-    for shards, by_recipe in sisa.items():
-        best = max(by_recipe, key=lambda trials: mean(outcome.accuracy for outcome in trials))
-        rivals.append(_show(f"SISA, {shards} shards of {SLICES} slices", best))
-    labels = [f"{kind.__name__} {share:.0%}, {epochs} epochs" for kind, share, epochs in CORES]
-    ours = list(map(_show, labels, cores))
-    header(name, "accuracy against all rows", "training over all rows'", "request over SISA's at equal accuracy")
-    for label, core in zip(labels, ours, strict=True):
-        ratio = core.mean_request / _cost_at(core.accuracy, rivals)
-        row(
-            label,
-            core.accuracy - rivals[0].accuracy,
-            core.training / rivals[0].training,
-            "–" if isnan(ratio) else ratio,
-        )
+        rivals.setdefault("small CNN, all rows", []).append(_all_rows(small_cnn(split, seed, {}), split, EPOCHS))
+        for shards in SHARDS:
+            trials = [(_sisa(split, shards, seed, recipe), recipe) for recipe in recipes[shards]]
+            best, recipe = max(trials, key=lambda trial: trial[0].accuracy)
+            recipes[shards] = (recipe,)
+            rivals.setdefault(f"SISA, {shards} shards", []).append(best)
+        for share in (None, 0.5, 0.3, 0.15):
+            name = f"probe, `subjects={share}`" if share else "probe, default"
+            sampler = GeneralBBQ(seed=seed, subjects=share)
+            ours.setdefault(name, []).append(_probe(data, "Fashion-MNIST", "ResNet-18", sampler))
+    _show("Fashion-MNIST", rivals, ours)
 
 
-def run(data: Data, seeds: int) -> None:
-    for name in data.roots:
-        # The targets are set on Fashion-MNIST, so the other dataset gets one seed.
-        _compare(name, data.images(name), data.features(name, "built-in")[0], seeds if name == "Fashion-MNIST" else 1)
+def run_fine_tuning(data: Data, seeds: int) -> None:
+    split = data.images("CIFAR-10")
+    tuned = _all_rows(small_cnn(split, 0, FINE_TUNING, ENCODERS["ResNet-18"]()), split, FINE_TUNING_EPOCHS)
+    settings = {
+        'probe, `layers="last"`': ("ResNet-18, last layer", None),
+        "probe, default": ("ResNet-18", None),
+        "probe, `size=96, mirror=True`": (BEST, None),
+        "the same, `RandomFeatures()`": (BEST, RandomFeatures()),
+    }
+    ours = {
+        name: [_probe(data, "CIFAR-10", encoder, GeneralBBQ(seed=seed), head) for seed in range(seeds)]
+        for name, (encoder, head) in settings.items()
+    }
+    _show("CIFAR-10", {"fine-tuned, all rows": [tuned]}, ours)

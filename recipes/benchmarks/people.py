@@ -3,7 +3,7 @@
 import tempfile
 from pathlib import Path
 
-from recipes.benchmarks import people_data, people_networks, people_ridge
+from recipes.benchmarks import people_data, people_ridge
 
 
 def run(source: Path, seeds: int, picture: Path) -> None:
@@ -13,4 +13,3 @@ def run(source: Path, seeds: int, picture: Path) -> None:
         people_data.prepare(source, path, run_jobs)
         people_ridge.report_accuracy(path, seeds, run_jobs)
         people_ridge.report_costs(path, seeds, run_jobs, picture)
-        people_networks.report(path, seeds, run_jobs)

@@ -32,17 +32,16 @@ Run = Callable[[list[Callable[[], Any]]], list[Any]]
 
 @dataclass(frozen=True)
 class Writers:
-    """Images and their features. `owners` numbers the writer of each training image from 0."""
+    """The features of images. `owners` numbers the writer of each training image from 0."""
 
-    images: Split
     features: Split
     owners: People
 
     @classmethod
     def load(cls, path: Path, random_owners: bool = False) -> "Writers":
         """The data that `prepare` saved. With `random_owners`, each writer gets as many images, drawn at random."""
-        images, features, owners = torch.load(path, weights_only=True, mmap=True)
-        writers = cls(images, features, owners.numpy())
+        features, owners = torch.load(path, weights_only=True, mmap=True)
+        writers = cls(features, owners.numpy())
         return (
             replace(writers, owners=np.random.default_rng(0).permutation(writers.owners)) if random_owners else writers
         )
@@ -80,9 +79,8 @@ def prepare(source: Path, path: Path, run: Run) -> None:
     parts = run([partial(embed, part) for part in np.array_split(np.concatenate((train, test)), 16)])
     features = torch.from_numpy(np.concatenate(parts)).split([len(train), len(test)])
     labels, truth = torch.tensor(labels).long(), torch.tensor(truth).long()
-    images = _floats(train), labels, _floats(test), truth
     owners = torch.from_numpy(np.unique(owners, return_inverse=True)[1])
-    torch.save((images, (features[0], labels, features[1], truth), owners), path)
+    torch.save(((features[0], labels, features[1], truth), owners), path)
 
 
 def _pin(free_cores: Any) -> None:

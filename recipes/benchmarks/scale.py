@@ -1,26 +1,23 @@
-"""Time and memory on large pools, and on two ranks. Each job runs in a process of its own."""
+"""Time and memory on large pools. Each job runs in a process of its own."""
 
 import os
 import resource
 import subprocess
 import sys
-import tempfile
-import time
 from pathlib import Path
 
 import torch
-from torch.utils.data import TensorDataset
+from sklearn.linear_model import RidgeClassifier
 
-from recipes.benchmarks.shared import Data, duration, header, quiet_trainer, row, seconds
-from torch_unlearn import CoreSetClassifier, GeneralBBQ, LinearProbe, SelectiveSampling, UnlearningDataModule
-from torch_unlearn.files.tensors import state_digest
+from recipes.benchmarks.shared import duration, header, row, seconds
+from torch_unlearn import CoreSetClassifier, GeneralBBQ
 
-SHAPES = ((100_000, 512, 10), (1_000_000, 512, 10), (100_000, 2048, 1000))
+SHAPES = ((1_000_000, 512, 10), (50_000, 2048, 10), (100_000, 2048, 1000))
 
 
-def _job(*arguments: object, **variables: str) -> list[str]:
+def _job(*arguments: object) -> list[str]:
     command = [sys.executable, "-m", "recipes.benchmarks.scale", *map(str, arguments)]
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).resolve().parents[2])} | variables
+    environment = os.environ | {"PYTHONPATH": str(Path(__file__).resolve().parents[2])}
     return subprocess.run(command, env=environment, check=True, capture_output=True, text=True).stdout.split()
 
 
@@ -33,41 +30,32 @@ def _pool(count: int, width: int, classes: int) -> None:
     CoreSetClassifier(GeneralBBQ(0.1)).fit(features[:2000], labels[:2000])
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     model = CoreSetClassifier(GeneralBBQ(0.1))
-    fit = min(seconds(lambda: model.fit(features, labels)(features[:1])) for _ in range(2 if classes < 100 else 1))
+    fits, ridges = [seconds(lambda: model.fit(features, labels)(features[:1]))], []
+    memory = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) * 1024
+    for _ in range(2):
+        ridges.append(seconds(RidgeClassifier().fit, features.numpy(), labels.numpy()))
+        fits.append(seconds(lambda: model.fit(features, labels)(features[:1])))
     request = seconds(lambda: (model.unlearn(model.queried_ids[0]), model(features[:1])))
-    print(fit, request, (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) * 1024)
+    print(min(fits[1:]), min(ridges), request, memory)
 
 
-class _Timed(SelectiveSampling):
-    def on_fit_start(self, trainer, pl_module):
-        start = time.perf_counter()
-        super().on_fit_start(trainer, pl_module)
-        self.seconds = time.perf_counter() - start
-
-
-def _ranks(ranks: int, images: str, folder: str) -> None:
-    select, model = _Timed(GeneralBBQ(0.1)), LinearProbe()
-    trainer = quiet_trainer(folder, callbacks=[select], devices=ranks, strategy="ddp" if ranks > 1 else "auto")
-    trainer.fit(model, UnlearningDataModule(TensorDataset(*torch.load(images, weights_only=True))))
-    if trainer.is_global_zero:
-        print(select.seconds, state_digest({"ids": model.head.state_dict()["ids"]})[:8])
-
-
-def run(data: Data) -> None:
-    header("pool", "classes", "select and fit", "memory beyond the input", "a core request")
+def run() -> None:
+    header(
+        "pool", "classes", "select and fit", "RidgeClassifier", "ratio", "memory, over the features'", "a core request"
+    )
     for count, width, classes in SHAPES:
-        fit, request, memory = map(float, _job("pool", count, width, classes))
-        row(f"{count:,} × {width:,}", f"{classes:,}", duration(fit), f"{memory / 1e9:.2f} GB", duration(request))
-    header("ranks of one thread", "embed and select Fashion-MNIST", "digest of the core")
-    with tempfile.TemporaryDirectory() as folder:
-        torch.save(data.images("Fashion-MNIST")[:2], images := Path(folder, "images.pt"))
-        for ranks in (1, 2):
-            taken, digest = _job("ranks", ranks, images, Path(folder, str(ranks)), OMP_NUM_THREADS="1")
-            row(ranks, duration(float(taken)), digest)
+        fit, ridge, request, memory = map(float, _job(count, width, classes))
+        share = memory / (4 * count * width)
+        row(
+            f"{count:,} × {width:,}",
+            f"{classes:,}",
+            duration(fit),
+            duration(ridge),
+            fit / ridge,
+            share,
+            duration(request),
+        )
 
 
 if __name__ == "__main__":
-    if sys.argv[1] == "pool":
-        _pool(*map(int, sys.argv[2:]))
-    else:
-        _ranks(int(sys.argv[2]), *sys.argv[3:])
+    _pool(*map(int, sys.argv[1:]))

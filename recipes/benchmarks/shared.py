@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from lightning.pytorch import Trainer
 from PIL.Image import Image
+from sklearn.datasets import load_digits
 from torch import Tensor, nn
-from torch.nn.functional import interpolate, normalize
-from torchvision.transforms.functional import normalize as standardize
+from torch.nn.functional import normalize
 
-from recipes.benchmarks.texts import embed_texts
+from recipes.benchmarks.texts import READERS, read_texts
 from recipes.writers import read_writers
-from torch_unlearn import PretrainedEncoder, vision_dataset
+from torch_unlearn import PretrainedEncoder, TextEncoder, vision_dataset
 from torch_unlearn.data.encoders import BuiltinEncoder, encode
 from torch_unlearn.data.pixels import image_tensor
 
@@ -23,25 +23,26 @@ from torch_unlearn.data.pixels import image_tensor
 Split = tuple[Tensor, Tensor, Tensor, Tensor]
 
 
-class Dinov2(nn.Module):
-    """The class token of DINOv2-small (Oquab et al., 2023) at 224 pixels. This needs `pip install transformers`."""
+RESNET, MINILM = "timm/resnet18.a1_in1k", "sentence-transformers/all-MiniLM-L6-v2"
+ENCODERS = {
+    "ResNet-18": lambda: PretrainedEncoder(RESNET, size=64),
+    "ResNet-18, last layer": lambda: PretrainedEncoder(RESNET, size=64, layers="last"),
+    "ResNet-18, 96 pixels, mirrored": lambda: PretrainedEncoder(RESNET, size=96, mirror=True),
+    "built-in": BuiltinEncoder,
+    "MiniLM": lambda: TextEncoder(MINILM),
+    "MiniLM, last layer": lambda: TextEncoder(MINILM, layers="last"),
+}
+
+
+class Carrying(nn.Module):
+    """Passes cached features through, and gives the checkpoint the bulk of the ResNet-18 behind them."""
 
     def __init__(self) -> None:
         super().__init__()
-        from transformers import AutoModel
+        self.network = PretrainedEncoder("torchvision/resnet18", pretrained=False)
 
-        self.network = AutoModel.from_pretrained("facebook/dinov2-small", dtype=torch.float32)
-
-    def forward(self, images: Tensor) -> Tensor:
-        large = interpolate(images, 224, mode="bicubic").clamp(0, 1)
-        return self.network(standardize(large, [0.485, 0.456, 0.406], [0.229, 0.224, 0.225])).pooler_output
-
-
-ENCODERS = {
-    "ResNet-18": lambda: PretrainedEncoder("timm/resnet18.a1_in1k", size=64),
-    "built-in": BuiltinEncoder,
-    "DINOv2-small": Dinov2,
-}
+    def forward(self, features: Tensor) -> Tensor:
+        return features
 
 
 @dataclass
@@ -60,6 +61,12 @@ class Data:
 
     def images(self, dataset: str) -> Split:
         def read(train: bool) -> tuple[Tensor, Tensor]:
+            if dataset == "digits":
+                pixels, digits = (part[:1300] if train else part[1300:] for part in load_digits(return_X_y=True))
+                return torch.tensor(pixels).float().view(-1, 1, 8, 8) / 16, torch.tensor(digits)
+            if dataset == "a sixth of MNIST":
+                images, digits = self.images("writers")[0 if train else 2 :][:2]
+                return images[:: 6 if train else 2].clone(), digits[:: 6 if train else 2].clone()
             if dataset == "writers":
                 pixels, digits, _ = read_writers(self.writers, "train" if train else "test")
                 return torch.tensor(pixels)[:, None] / 255, torch.tensor(digits).long()
@@ -71,24 +78,19 @@ class Data:
 
     def features(self, dataset: str, encoder_name: str) -> Split:
         def compute() -> Split:
-            encoder, (images, labels, test_images, test_labels) = ENCODERS[encoder_name](), self.images(dataset)
-            device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-            encoder.to(device)
+            is_text, encoder = dataset in READERS, ENCODERS[encoder_name]()
+            inputs, labels, tests, truth = read_texts(dataset, self.texts) if is_text else self.images(dataset)
+            encoder.to(device := torch.device("cuda" if torch.cuda.is_available() else "cpu"))
             train, test = (
-                torch.cat([encode(encoder, batch, device).cpu() for batch in part.split(64)])
-                for part in (images, test_images)
+                torch.cat([encode(encoder, batch, device).cpu() for batch in ([part] if is_text else part.split(32))])
+                for part in (inputs, tests)
             )
-            return train, labels, test, test_labels
+            return train, labels, test, truth
 
         return self._cached(f"{dataset} {encoder_name}", compute)
 
-    def text_features(self, dataset: str) -> Split:
-        return self._cached(f"{dataset} MiniLM", lambda: embed_texts(dataset, self.texts))
-
-    def all_features(self, *encoders: str) -> dict[str, Split]:
-        return {
-            f"{name}, {e}": self.features(name, e) for e in encoders or ("ResNet-18", "built-in") for name in self.roots
-        }
+    def last_layers(self) -> dict[str, Split]:
+        return {name: self.features(name, "ResNet-18, last layer") for name in self.roots}
 
 
 def unit_length(split: Split) -> Split:

@@ -1,8 +1,9 @@
-"""Two sets of short texts, as MiniLM embeds them. This needs `pip install sentence-transformers`."""
+"""Two sets of short texts."""
 
 import csv
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -25,15 +26,10 @@ def _goemotions(folder: Path, part: str) -> Examples:
 READERS: dict[str, Callable[[Path, str], Examples]] = {"Banking77": _banking77, "GoEmotions": _goemotions}
 
 
-def embed_texts(dataset: str, folder: Path) -> tuple[torch.Tensor, ...]:
-    """Training features and labels, then test features and labels."""
-    from sentence_transformers import SentenceTransformer
-
-    encoder = SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2")
+def read_texts(dataset: str, folder: Path) -> tuple[Any, ...]:
+    """Training texts and labels, then test texts and labels."""
     train, test = (READERS[dataset](folder, part) for part in ("train", "test"))
-    classes = sorted({name for _, name in train})
-    tensors = []
+    classes, parts = sorted({name for _, name in train}), []
     for examples in (train, test):
-        tensors.append(torch.from_numpy(encoder.encode([text for text, _ in examples])))
-        tensors.append(torch.tensor([classes.index(name) for _, name in examples]))
-    return tuple(tensors)
+        parts += [[text for text, _ in examples], torch.tensor([classes.index(name) for _, name in examples])]
+    return tuple(parts)

@@ -9,8 +9,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from torch.utils.data import TensorDataset
 
-from recipes.benchmarks import accuracy, costs, networks, scale, shared, sized_networks, sizing
+from recipes.benchmarks import accuracy, costs, networks, retraining, scale, shared
 from tests import helpers as h
 from torch_unlearn.cli.main import main
 from torch_unlearn.data import pretrained
@@ -96,21 +97,17 @@ def test_a_recipe_ends_in_a_real_comparison(recipe, verdict, monkeypatch, capsys
 
 def test_the_benchmarks_run(monkeypatch, capsys):
     split = (*h.blobs(600), *h.blobs(90, 1))
-    accuracy.run({"blobs": split}, seeds=1)
+    monkeypatch.setattr(accuracy, "RandomFeatures", functools.partial(accuracy.RandomFeatures, 16))
+    accuracy.report("blobs", split, split, 300, seeds=1)
     monkeypatch.setattr(costs.subprocess, "run", lambda *_, **__: None)
     costs.run(split)
-    monkeypatch.setattr(networks, "SHARDS", (2,))
-    monkeypatch.setattr(networks, "CORES", ((networks.GeneralBBQ, 0.5, networks.EPOCHS),))
-    networks.run(data := shared.Data({"Fashion-MNIST": "datasets"}, Path("cache")), seeds=1)
-    networks.run_retraining(data)
+    for name, value in {"SHARDS": (2,), "EPOCHS": 3, "SLICES": 2, "PEOPLE": 20, "REQUESTS": 1}.items():
+        monkeypatch.setattr(networks, name, value)
+    monkeypatch.setattr(networks, "Carrying", torch.nn.Identity)
+    monkeypatch.setitem(shared.ENCODERS, "ResNet-18", shared.BuiltinEncoder)
+    networks.run_sisa(data := shared.Data({"Fashion-MNIST": "datasets"}, Path("cache")), seeds=1)
+    images = data.images("Fashion-MNIST")
+    retraining.compare("tiny", lambda: networks.small_cnn(images, 0, {}), TensorDataset(*images[:2]), 1)
     scale._pool(3000, 8, 3)
-    monkeypatch.setattr(sizing, "REQUESTS", 2)
-    monkeypatch.setattr(sizing, "RandomFeatures", functools.partial(sizing.RandomFeatures, 16))
-    sizing.report_ridge(iter([("blobs", [split])]))
-    sizing.report_random_features({"blobs": split}, seeds=1)
-    sizing.report_fits({"blobs": split}, seeds=1)
-    sizing.report_requests(split, seeds=1)
-    sized_networks.report(sized_networks.FROM_SCRATCH[1:2], data, 1, sized_networks.in_turn)
     output = capsys.readouterr().out
-    assert all(name in output for name in ("half of five", "DataModule", "the head alone", "SISA, 2 shards"))
-    assert all(name in output for name in ("against logistic", "warm start", "self-sized, 6 epochs"))
+    assert all(name in output for name in ("| blobs | ", "DataModule", "SISA, 2 shards", "subjects=0.15", "| tiny | "))

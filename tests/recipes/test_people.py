@@ -7,10 +7,8 @@ import pytest
 from sklearn.datasets import load_digits
 from sklearn.linear_model import Ridge
 
-from recipes.benchmarks import people, people_data, people_networks, people_ridge
-from recipes.benchmarks.people_networks import SISA, Core
+from recipes.benchmarks import people, people_data, people_ridge
 from recipes.benchmarks.people_rivals import SISAByPerson, Woodbury
-from torch_unlearn import GeneralBBQ
 
 FEATURES, LABELS = load_digits(return_X_y=True)
 OWNERS = np.arange(len(LABELS)) // 30
@@ -26,7 +24,6 @@ def source(tmp_path, monkeypatch):
     )
     monkeypatch.setattr(people_data, "embed", lambda images: images.reshape(len(images), -1).astype(np.float32))
     monkeypatch.setattr(people_data, "CORES_EACH", os.cpu_count())
-    monkeypatch.setattr(people_networks, "SIMULATED", 20)
     return tmp_path / "w.npz"
 
 
@@ -43,23 +40,13 @@ def test_each_rival_equals_ridge_on_the_surviving_people(rival, shards, error):
     np.testing.assert_allclose(rival.scores(FEATURES), expected, atol=error)
 
 
-def test_sisa_repeats_one_shard_from_the_persons_slice_on(source, tmp_path, monkeypatch):
-    people_data.prepare(source, tmp_path / "w.pt", people_data.in_turn)
-    monkeypatch.setattr(people_networks, "_plain", lambda model, images, rows, epochs: len(rows) * epochs)
-    # Each of two shards has stages of 150 and 300 rows. Half of the people are in both, and each owns 30 rows.
-    assert SISA(2, 2, 1).measure(tmp_path / "w.pt", 0).costs[0] == pytest.approx(270 + 120 / 2)
-
-
 def test_the_section_prints_every_table_and_draws(source, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(people_ridge, "ROUNDS", 1)
     monkeypatch.setattr(people_ridge, "PAUSE", 0)
-    monkeypatch.setattr(people_networks, "RIVALS", (SISA(2, 2, 1, with_leavers=True),))
-    monkeypatch.setattr(people_networks, "CORES", (Core("half", GeneralBBQ(subjects=0.5), 2),))
     people.run(source, 1, tmp_path / "cost.png")
     lines = capsys.readouterr().out.splitlines()
     rows = [[cell.strip() for cell in line.strip("|").split("|")] for line in lines if line]
-    assert sum(row[0] == "---" for row in rows) == 5
+    assert sum(row[0] == "---" for row in rows) == 3
     accuracy, cost = (row for row in rows if row[0] == people_ridge.HEADLINE)
     assert accuracy[1:3] == ["15.0%", "5.0%"] and accuracy[3] == cost[1] and float(cost[1]) > 50
-    assert [row[0] for row in rows[-5:]] == ["SISA, 2 × 2 × 1", "half, 2 epochs", rows[-3][0], "---", "half, 2 epochs"]
     assert (tmp_path / "cost.png").read_bytes().startswith(b"\x89PNG")

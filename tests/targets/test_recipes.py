@@ -1,4 +1,4 @@
-"""The recipes, configs and benchmarks for text and other targets, on small data."""
+"""The recipes and configs for text and other targets, on small data."""
 
 import json
 import runpy
@@ -56,11 +56,3 @@ def test_a_config_fits_forgets_and_verifies(config, tiny_bert, capsys):
     target = [fitted["checkpoint"], "--config", fitted["config"]]
     receipt = run("forget", *target, "--indices", *map(str, range(20)))
     assert receipt["retrained"] and receipt["done"] and run("verify", *target)["verified"]
-
-
-def test_the_benchmarks_run(tiny_bert, capsys):
-    targets.run_multilabel(targets.emotion_features(Path("datasets/goemotions"), Path("cache"), tiny_bert), seeds=1)
-    targets.run_speed(Path("datasets/banking77"), 1, tiny_bert)
-    targets.run_wine(repeats=1)
-    output = capsys.readouterr().out
-    assert all(text in output for text in ("| `Uniform(0.25)` | 25% |", "| 40 |", "| raw, as a DataFrame | 9"))
