@@ -23,6 +23,8 @@ _CPU_TOKENS, _ACCELERATOR_TOKENS = 128, 2048
 _MEASURED_AT_ONCE = 256
 # Beside its output, a model is read at these shares of its depth, by each feature's largest value in a text.
 _DEPTHS = (0, 1 / 3, 2 / 3)
+# Its output counts as much as three of those. With few examples a class, it is the only part that helps.
+_OUTPUT_WEIGHT = 3.0
 
 
 class TextEncoder(LayeredEncoder):
@@ -173,7 +175,7 @@ class TextEncoder(LayeredEncoder):
             return output.float()
         depths = sorted({round(share * (len(states) - 1)) for share in _DEPTHS})
         parts = [states[depth].float().amax(1) for depth in depths]
-        return joined([*parts, output], [1.0] * (len(parts) + 1))
+        return joined([*parts, output], [1.0] * len(parts) + [_OUTPUT_WEIGHT])
 
     def _pass(self, batch: dict[str, Any], with_states: bool) -> tuple[Tensor, Sequence[Tensor]]:
         """The output for a batch without padding and, if wanted and there are any, the hidden states of each layer."""
