@@ -98,8 +98,9 @@ def _growth(projects: tuple[Project, Project], rounds: int) -> None:
         ("the same: `data.unlearn`", Project.live, rounds),
         ("the same: `torch-unlearn forget`", Project.command, rounds),
         ("someone in a core: until it is recorded", Project.record_used, rounds),
-        ("the same: searched, updated and done", Project.finish_used, 3),
-        ("a search", Project.search, 3),
+        ("a first search", Project.search, 1),
+        ("a later search", Project.search, 3),
+        ("someone in a core: searched, updated and done", Project.finish_used, 3),
         ("evidence for a hundredth of the erased, with its search", Project.evidence, 3),
     ):
         first, last = _medians([lambda one=one, way=way: way(one) for one in projects], repeats)

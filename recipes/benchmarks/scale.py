@@ -27,9 +27,9 @@ def _pool(count: int, width: int, classes: int) -> None:
     features = torch.randn(count, width)
     for block, part in zip(features.split(4096), labels.split(4096), strict=True):
         block += centres[part]
-    CoreSetClassifier(GeneralBBQ(0.1)).fit(features[:2000], labels[:2000])
+    CoreSetClassifier(GeneralBBQ(0.1), classes).fit(features[:2000], labels[:2000])
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    model = CoreSetClassifier(GeneralBBQ(0.1))
+    model = CoreSetClassifier(GeneralBBQ(0.1), classes)
     fits, ridges = [seconds(lambda: model.fit(features, labels)(features[:1]))], []
     memory = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) * 1024
     for _ in range(2):

@@ -50,4 +50,4 @@ def test_the_config_selects_writers_and_gives_evidence_for_them(writers, capsys)
 def test_the_benchmark_of_an_ageing_project_runs(capsys, monkeypatch):
     monkeypatch.setattr(history, "EXAMPLES", 1000)
     history.run(usual=(1, 2, 100), megabytes=1, lines=50, rounds=1)
-    assert "| a search |" in capsys.readouterr().out
+    assert "| a later search |" in capsys.readouterr().out
