@@ -1,20 +1,40 @@
+import io
+import json
 import os
 import subprocess
 import sys
 from pathlib import Path
 
+import fsspec
 import lightning.pytorch as L
 import numpy as np
+import pytest
 import torch
 from PIL import Image
 from torch import nn
 from torch.utils.data import Dataset, TensorDataset
 from torchmetrics import CatMetric
 
+from tests import servers
 from torch_unlearn import GeneralBBQ, LinearProbe, SelectiveSampling, UnlearningDataModule
+from torch_unlearn.places import as_path, without_secrets
 
 REPO = Path(__file__).parents[1]
 QUIET = {"accelerator": "cpu", "logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+# For some root folders, a ledger in place of the file in that folder.
+LEDGERS = {}
+
+
+def needs(*names):
+    """Skip a test that needs servers or tools which are not installed, unless they are required."""
+    if lacking := servers.lacking(*names):
+        (pytest.fail if os.environ.get("REQUIRE_SERVICES") else pytest.skip)(f"needs {lacking}")
+
+
+def write_settings(text):
+    """Write run/pyproject.toml, with a pin if the ledger is on a server."""
+    pin = f'ledger = "{without_secrets(LEDGERS["run"])[0]}"\n' if LEDGERS else ""
+    put("run/pyproject.toml", f"[tool.torch-unlearn]\n{pin}{text}".encode())
 
 
 def blobs(count=120, seed=0, classes=3):
@@ -91,7 +111,7 @@ def trainer(root="run", budget=24, callbacks=(), encoder=None, sampler=None, **o
 def fit(model=None, dataset=None, root="run", budget=24, callbacks=(), options=None, **data_options):
     """Fit a probe, or the given model, and return (trainer, model, data). Each root has a ledger of its own."""
     Path(root).mkdir(parents=True, exist_ok=True)
-    defaults = {"batch_size": 8, "ledger": Path(root, "unlearning.sqlite")}
+    defaults = {"batch_size": 8, "ledger": LEDGERS.get(root, Path(root, "unlearning.sqlite"))}
     data = UnlearningDataModule(vectors() if dataset is None else dataset, **defaults | data_options)
     built = trainer(root, budget, callbacks, **options or {}), LinearProbe(None, 3) if model is None else model, data
     built[0].fit(*built[1:])
@@ -124,7 +144,28 @@ def copy_state(thing):
 
 
 def weights(path):
-    return dict(torch.load(path, weights_only=True)["state_dict"])
+    return dict(torch.load(fetched(path), weights_only=True)["state_dict"])
+
+
+def fetched(path):
+    return io.BytesIO(as_path(path).read_bytes())
+
+
+def core_in(path):
+    return json.loads(bytes(torch.load(fetched(path))["torch_unlearn"]["manifest"]["ids"].tolist()))
+
+
+def put(path, content):
+    """Write a local or a remote file, as another program would."""
+    system, name = fsspec.url_to_fs(str(path))
+    system.makedirs(name.rpartition("/")[0], exist_ok=True)
+    system.pipe_file(name, content)
+
+
+def files_below(folder):
+    system, name = fsspec.url_to_fs(str(folder))
+    system.invalidate_cache()
+    return [as_path(folder) / found[len(name) + 1 :] for found in sorted(system.find(name))]
 
 
 def contents(folder="."):

@@ -18,6 +18,10 @@ class BusyError(UnlearningError):
     """Another process is retraining the run."""
 
 
+class StorageError(UnlearningError):
+    """A remote file system or a registry cannot be reached, so it is not known what it holds."""
+
+
 class LostExamplesError(UnlearningError):
     """A network cannot be trained on its core, as some of those examples are gone or have changed."""
 

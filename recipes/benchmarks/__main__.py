@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from recipes.benchmarks import accuracy, attack, capacity, costs, history, networks, people, retraining, scale
+from recipes.benchmarks import accuracy, attack, capacity, costs, history, networks, people, retraining, scale, team
 from recipes.benchmarks.shared import Data
 from torch_unlearn.cli.demo import quiet_lightning
 
@@ -23,6 +23,7 @@ SECTIONS = {
     "retraining": lambda data, options: retraining.run(data),
     "scale": lambda data, options: scale.run(),
     "history": lambda data, options: history.run(),
+    "team": lambda data, options: team.run(),
     "capacity": lambda data, options: capacity.run(data.last_layers(), options.seeds),
     "attack": lambda data, options: attack.run(data.last_layers(), options.seeds),
 }

@@ -1,4 +1,3 @@
-import itertools
 import json
 import shutil
 import zipfile
@@ -265,14 +264,12 @@ class Standardising(h.Net):
 
 
 class Adapted(h.Net):
-    """Its checkpoints leave out a frozen base, which each `build` draws anew."""
-
-    draws = itertools.count()
+    """Its checkpoints leave out a frozen base."""
 
     def __init__(self):
         super().__init__()
         self.base = nn.Linear(8, 8).requires_grad_(False)
-        self.base.weight += next(self.draws) / 10
+        self.base.weight.copy_(torch.eye(8) + 0.1), self.base.bias.fill_(0.2)
         self.strict_loading = False
 
     def forward(self, inputs):

@@ -17,7 +17,7 @@ from torchvision.transforms.v2 import functional as vision
 
 from tests import helpers as h
 from torch_unlearn import ImageClassifier, LinearProbe, PretrainedEncoder, UnlearningDataModule, UnlearningError
-from torch_unlearn.data.encoders import encode, prepare
+from torch_unlearn.data.encoders import prepare
 from torch_unlearn.data.pixels import image_tensor
 from torch_unlearn.lightning.weights import rewind, starting_point
 

@@ -135,7 +135,7 @@ def test_a_users_own_reading_is_never_passed_by(pets):
 
 def test_few_seats_stay_empty_under_a_large_network(monkeypatch):
     encoder, counts = PretrainedEncoder("timm/test_resnet", size=224, pretrained=False), []
-    monkeypatch.setattr(encoder, "forward", lambda images: counts.append(len(images)) or images[:, 0, 0])
+    monkeypatch.setattr(encoder, "features", lambda images: counts.append(len(images)) or images[:, 0, 0])
     rows_of([(torch.ones(3, 2, 2), 0)] * 300, encoder)
     assert set(counts) == {4} and sum(counts) < 1.25 * 300
 

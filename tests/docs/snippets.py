@@ -10,6 +10,7 @@ import os
 import re
 import shlex
 import subprocess
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -53,6 +54,7 @@ def run_command(line: str) -> None:
     if program == "cd":
         os.chdir(*arguments)
         return
+    program = sys.executable if program == "python" else program
     code = main(arguments) if program == "torch-unlearn" else subprocess.call([program, *arguments])
     said = re.search(r"# exits with (\d+)", line)
     assert code == (int(said[1]) if said else 0), line

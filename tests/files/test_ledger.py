@@ -18,6 +18,7 @@ from torch_unlearn import (
 )
 from torch_unlearn.checkpoint.status import status
 
+pytestmark = pytest.mark.usefixtures("any_database")
 LEDGER = Path("run/unlearning.sqlite")
 
 
@@ -30,9 +31,9 @@ def test_a_rerun_leaves_erased_examples_out_and_says_so(caplog, monkeypatch):
     with caplog.at_level("INFO", logger="lightning.pytorch"):
         rerun = h.fit(ids=h.names(), subjects=data.source.dataset_ids.subjects, budget=120)[2]
     assert set(range(120)) - set(rerun.queried_indices) == {0, 1, 2, 18, 19} and "Leaving out 5" in caplog.text
-    assert LEDGER.stat().st_mode & 0o777 == 0o600 and not any(
-        word in LEDGER.read_bytes() for word in (b"img_", b"person")
-    )
+    content = data.sets.own_ledger.scratch().engine.memory.serialize()
+    assert b"img_" not in content and b"person" not in content
+    assert h.LEDGERS or LEDGER.stat().st_mode & 0o777 == 0o600
 
 
 def test_an_old_checkpoint_is_refused_everywhere_until_it_is_mended():
@@ -73,6 +74,7 @@ def test_a_run_without_subjects_is_mended_as_far_as_is_known_and_waits_for_the_d
     assert LinearProbe.load_from_checkpoint("run/old.ckpt").head.queried_ids == list(range(30, 120))
 
 
+@pytest.mark.sqlite_only
 def test_a_moved_or_copied_folder_keeps_its_own_ledger():
     _, _, data = h.saved()
     first, second = data.queried_indices[:2]
@@ -107,6 +109,7 @@ def test_a_run_on_another_order_is_reached_by_content():
     assert LinearProbe.load_from_checkpoint(other).head.queried_ids == [index for index in before if index < 60]
 
 
+@pytest.mark.sqlite_only
 def test_a_foreign_or_newer_ledger_is_refused():
     h.fit()
     with closing(sqlite3.connect(LEDGER)) as db:

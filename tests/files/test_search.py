@@ -24,7 +24,7 @@ from torch_unlearn.cli.main import main
 
 CKPT = "run/model.ckpt"
 OWNERS = [f"person{index // 6}" for index in range(120)]
-pytestmark = pytest.mark.filterwarnings("ignore:The request is pending")
+pytestmark = [pytest.mark.filterwarnings("ignore:The request is pending"), pytest.mark.usefixtures("any_database")]
 
 
 def fit(model=None):
@@ -48,6 +48,7 @@ def test_a_copy_is_found_under_any_name_and_in_any_folder(name):
     assert str(copy.resolve()) in data.unlearn(subjects="person0").replaced and not h.holders(b'"person0"')
 
 
+@pytest.mark.sqlite_only
 def test_a_request_that_touches_no_core_opens_no_file(monkeypatch):
     fit()
     monkeypatch.setattr(os, "scandir", None)
@@ -119,6 +120,7 @@ def test_the_weights_that_the_users_code_saves_after_each_epoch_are_known():
     assert data.unlearn().done and not erasure_status("run", subjects="person0")[0]["held_by"]
 
 
+@pytest.mark.sqlite_only
 def test_a_backup_with_its_own_ledger_inside_the_project_is_named_and_left_as_it_is():
     _, data = fit()
     shutil.copytree("run", "snapshot")
@@ -197,14 +199,14 @@ def test_a_file_that_cannot_be_read_keeps_a_request_pending_unless_it_is_skipped
     monkeypatch.setattr(os, "open", guarded)
     (reason,) = data.unlearn(subjects="person0", purge=True).pending
     assert "theirs cannot be read" in reason and main(["status", "run", "--subjects", "person1"]) == 3
-    Path("run/pyproject.toml").write_text('[tool.torch-unlearn]\nskip = ["ol*"]')
+    h.write_settings('skip = ["ol*"]')
     assert data.unlearn([]).done and status("run")[0]["search"]["skipped"] == [str(Path("run/old").resolve())]
 
 
 def test_a_datasets_own_folder_is_left_out_and_the_evidence_says_so():
     h.saved(dataset=ImageFolder(h.photos("run/photos")))
     search = status("run")[0]["search"]
-    assert (search["files"], search["skipped"]) == (2, [str(Path("run/photos").resolve())])
+    assert (search["files"], search["skipped"]) == (2 + bool(h.LEDGERS), [str(Path("run/photos").resolve())])
 
 
 @pytest.mark.parametrize("folder", ["run", "run/moved"])
@@ -250,7 +252,7 @@ def test_a_model_that_is_not_here_is_named_first_until_it_is_said_to_be_gone(cap
     assert main(["status", "run", "--subjects", "person0"]) == 3
     assert capsys.readouterr().out.startswith(f"NOT SEEN, and may hold them: {Path(CKPT).resolve()}")
     assert main(["status", "run", "--subjects", "stranger"]) == 0
-    Path("run/pyproject.toml").write_text('[tool.torch-unlearn.runs]\n"." = "job.py:build"')
+    h.write_settings('[tool.torch-unlearn.runs]\n"." = "job.py:build"')
     assert "is not here" in record_request(CKPT, subjects="person0").pending[0]
     assert (
         main(["untrack", CKPT, "run"])

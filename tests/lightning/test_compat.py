@@ -159,12 +159,17 @@ def test_may_copy_checkpoints():
     # These loggers' packages need not be installed, so they are made without their constructors.
     assert not _compat.may_copy_checkpoints(CSVLogger("logs")) and _compat.may_copy_checkpoints(Unknown("logs"))
     assert not _compat.may_copy_checkpoints(object.__new__(TensorBoardLogger))
-    for kind in (MLFlowLogger, WandbLogger):
-        logger = object.__new__(kind)
-        assert "self._log_model = log_model" in inspect.getsource(kind) and _compat.may_copy_checkpoints(logger)
-        for setting in (False, True, "all"):
-            logger._log_model = setting
-            assert _compat.may_copy_checkpoints(logger) == bool(setting)
+    logger = object.__new__(WandbLogger)
+    assert "self._log_model = log_model" in inspect.getsource(WandbLogger) and _compat.may_copy_checkpoints(logger)
+    for setting in (False, True, "all"):
+        logger._log_model = setting
+        assert _compat.may_copy_checkpoints(logger) == bool(setting)
+
+
+def test_tracking_uris():
+    (logger := object.__new__(MLFlowLogger))._tracking_uri = "sqlite:///mlflow.db"
+    assert "self._tracking_uri = tracking_uri" in inspect.getsource(MLFlowLogger)
+    assert _compat.tracking_uris(h.trainer(logger=[CSVLogger("logs"), logger])) == ["sqlite:///mlflow.db"]
 
 
 def test_each_function_has_a_test():

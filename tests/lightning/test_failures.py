@@ -124,7 +124,7 @@ def test_a_verification_can_say_no_and_changes_no_file():
 
 
 def test_a_wait_for_the_lock_is_announced(caplog, monkeypatch):
-    monkeypatch.setattr("torch_unlearn.ledger.database._PATIENCE_SECONDS", 0.01)
+    monkeypatch.setattr("torch_unlearn.ledger.database._QUIET_TRIES", 0)
     _, _, data = h.fit()
     is_held, is_named = threading.Event(), threading.Event()
 

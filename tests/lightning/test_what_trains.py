@@ -5,7 +5,7 @@ import random
 import numpy as np
 import pytest
 import torch
-from lightning.pytorch.callbacks import EMAWeightAveraging, ModelCheckpoint
+from lightning.pytorch.callbacks import EMAWeightAveraging
 from lightning.pytorch.loggers import CSVLogger
 from torch import nn
 from torch.utils.data import DataLoader
@@ -229,7 +229,6 @@ class Uploading(CSVLogger):
     ("model", "options", "cause"),
     [
         (h.Net, lambda: {"logger": Uploading("logs")}, "log_model=False"),
-        (h.Net, lambda: {"callbacks": [ModelCheckpoint("memory://saved")]}, "remote"),
         (h.Net, lambda: {"overfit_batches": 2}, "limit_train_batches"),
         (LinearProbe, lambda: {"callbacks": [EMAWeightAveraging()]}, "only copies it"),
     ],

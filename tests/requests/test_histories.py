@@ -12,13 +12,21 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
 from lightning.pytorch.callbacks import EarlyStopping
 from PIL import Image
-from safetensors.torch import load_file
+from safetensors.torch import load
 from torch.utils.data import Subset, TensorDataset
 
 from tests import helpers as h
@@ -38,6 +46,7 @@ from torch_unlearn import (
 )
 from torch_unlearn.cli.main import main
 from torch_unlearn.core.fixed import quantize
+from torch_unlearn.places import as_path
 
 # Three tables and a validation set of the same people. Each table has a first week, and a second to be extended with.
 PEOPLE, WEEK, SIZE = 12, 36, 48
@@ -131,14 +140,30 @@ class Recipe:
 
 
 class Project(RuleBasedStateMachine):
-    def __init__(self):
+    """A project with its ledger in a file or at a `server`, and its models on the disk or in a `bucket`."""
+
+    def __init__(self, server=None, bucket=None):
         super().__init__()
+        self.server, self.bucket = server, bucket and as_path(bucket)
         self.home = Path(tempfile.mkdtemp()).resolve()
         self.project, self.numbers = self.home / "project", itertools.count()
         self.project.mkdir()
+        self.settings_file("")
+        os.chdir(self.project if bucket else self.home)
         self.erased, self.recipes, self.live, self.backups, self.frozen, self.probes = set(), {}, [], [], {}, {}
         # What each generation of a run began with, and whether an id has been erased without its dataset.
         self.selected, self.has_unread = {}, False
+
+    @property
+    def models_folder(self):
+        return self.bucket or self.project
+
+    def settings_file(self, runs):
+        if pin := f'[tool.torch-unlearn]\nledger = "{self.server}"\n' * bool(self.server) + runs:
+            (self.project / "pyproject.toml").write_text(pin)
+
+    def contents(self):
+        return h.contents(self.project) | {path: path.read_bytes() for path in self.models() if self.bucket}
 
     def teardown(self):
         """However a history went, a night's `apply` finishes it, and the next fit has all the others."""
@@ -147,10 +172,13 @@ class Project(RuleBasedStateMachine):
             self.fit("probe", keeps_all=True)
             self.nobody_else_is_erased()
             self.originals_and_unrelated_runs_never_change()
+        os.chdir(self.home.parent)
         shutil.rmtree(self.home)
 
     def models(self, *suffixes):
-        found = (path for path in self.project.rglob("*") if path.suffix in (suffixes or (".ckpt", ".safetensors")))
+        found = (
+            path for path in h.files_below(self.models_folder) if path.suffix in (suffixes or (".ckpt", ".safetensors"))
+        )
         return sorted(path for path in found if "unrelated" not in path.parts)
 
     def pick(self, number, *suffixes):
@@ -170,7 +198,7 @@ class Project(RuleBasedStateMachine):
         return self.probes[weights]
 
     def held(self, path):
-        return self.examples_in(h.weights(path) if path.suffix == ".ckpt" else load_file(path))
+        return self.examples_in(h.weights(path) if path.suffix == ".ckpt" else load(path.read_bytes()))
 
     def build(self, recipe):
         dataset, ids, examples = recipe.naming.rows(self.home)
@@ -180,7 +208,7 @@ class Project(RuleBasedStateMachine):
             options |= {"val_dataset": validation, "val_subjects": OWNERS[VALIDATION:]}
             callbacks = [EarlyStopping("val_loss")]
         sampler = Uniform(1.0) if recipe.keeps_all else GeneralBBQ(0.6)
-        trainer = h.trainer(self.project / recipe.name, None, callbacks, sampler=sampler, max_epochs=1)
+        trainer = h.trainer(str(self.models_folder / recipe.name), None, callbacks, sampler=sampler, max_epochs=1)
         return (
             trainer,
             LinearProbe(None, 3) if recipe.kind == "probe" else Witness(),
@@ -188,7 +216,7 @@ class Project(RuleBasedStateMachine):
         )
 
     def record_of(self, path):
-        return torch.load(path)["torch_unlearn"]
+        return torch.load(h.fetched(path))["torch_unlearn"]
 
     def recipe_of(self, path):
         """The recipe of the core that a checkpoint has, which may be an old one of its run."""
@@ -197,7 +225,7 @@ class Project(RuleBasedStateMachine):
 
     def attempt(self, action, must=None, may=None):
         """The result of an action, or None after a refusal that `must` or `may` come, and has changed nothing."""
-        before = h.contents(self.project)
+        before = self.contents()
         try:
             with warnings.catch_warnings(action="ignore"):
                 result = action()
@@ -205,7 +233,7 @@ class Project(RuleBasedStateMachine):
             raise
         except UnlearningError as error:
             assert any(cause and re.search(cause, str(error)) for cause in (must, may)), error
-            assert h.contents(self.project) == before, error
+            assert self.contents() == before, error
             return None
         assert not must, must
         return result
@@ -228,7 +256,7 @@ class Project(RuleBasedStateMachine):
     @initialize(as_files=st.booleans(), kind=st.sampled_from(["probe", "network", "steered"]))
     def start(self, as_files, kind):
         self.naming, root = Naming(as_files), self.project / "unrelated"
-        h.fit(root=root, subjects=[n // 3 for n in range(120)], ledger=self.project / "unlearning.sqlite", budget=120)
+        h.fit(root=root, subjects=[n // 3 for n in range(120)], ledger=self.server or self.project, budget=120)
         self.frozen[root] = h.contents(root)
         self.fit(kind, keeps_all=False)
 
@@ -237,10 +265,10 @@ class Project(RuleBasedStateMachine):
         recipe = Recipe(f"run{next(self.numbers)}", kind, self.naming, keeps_all)
         trainer, model, data = self.build(recipe)
         if self.attempt(lambda: trainer.fit(model, data) or True, may=self.has_unread and "unrecognised"):
-            trainer.save_checkpoint(path := self.project / recipe.name / "model.ckpt")
+            trainer.save_checkpoint(str(path := self.models_folder / recipe.name / "model.ckpt"))
             self.note_core(path, recipe)
             self.live.append((model, data))
-            self.backups.append((path.relative_to(self.project), path.read_bytes()))
+            self.backups.append((path.relative_to(self.models_folder), path.read_bytes()))
 
     @rule(
         part=st.sampled_from(["dataset", "classes", "files", "ids", "fold"]),
@@ -303,8 +331,8 @@ class Project(RuleBasedStateMachine):
         latest = {recipe.name: recipe for _, recipe in sorted(self.recipes.items(), key=lambda item: item[0][1])}
         JOBS.update({name: lambda recipe=recipe: self.build(recipe) for name, recipe in latest.items()})
         (self.project / "job.py").write_text(f"import sys\nglobals().update(sys.modules[{__name__!r}].JOBS)")
-        entries = "".join(f'{name} = "job.py:{name}"\n' for name in latest)
-        (self.project / "pyproject.toml").write_text(f"[tool.torch-unlearn.runs]\n{entries}")
+        entries = "".join(f'"{self.models_folder / name}" = "job.py:{name}"\n' for name in latest)
+        self.settings_file(f"[tool.torch-unlearn.runs]\n{entries}")
         assert main(["apply", str(self.project), "--purge"]) == 0
         self.check(True, set())
 
@@ -336,24 +364,28 @@ class Project(RuleBasedStateMachine):
     @precondition(lambda self: self.models(".ckpt"))
     @rule(file=ANY)
     def export(self, file):
-        path, output = self.pick(file, ".ckpt"), self.project / f"served{next(self.numbers)}.safetensors"
+        path, output = self.pick(file, ".ckpt"), self.models_folder / f"served{next(self.numbers)}.safetensors"
         held = self.held(path)
         if self.attempt(lambda: export_checkpoint(path, output), must=bool(held & self.erased) and "still holds"):
             assert self.held(output) == held
-            self.backups.append((output.relative_to(self.project), output.read_bytes()))
+            self.backups.append((output.relative_to(self.models_folder), output.read_bytes()))
 
     @precondition(lambda self: self.models())
-    @rule(file=ANY, action=st.sampled_from([shutil.move, shutil.copy]), keep_name=st.booleans())
-    def move_or_copy_a_file(self, file, action, keep_name):
-        path, folder = self.pick(file), self.project / f".kept{next(self.numbers)}"
-        folder.mkdir()
-        action(path, folder / (path.name if keep_name else f"other{path.suffix}"))
+    @rule(file=ANY, is_moved=st.booleans(), keep_name=st.booleans())
+    def move_or_copy_a_file(self, file, is_moved, keep_name):
+        path = self.pick(file)
+        # A search of a bucket covers the runs' own folders.
+        folder = (self.bucket / "run0" if self.bucket else self.project) / f".kept{next(self.numbers)}"
+        h.put(folder / (path.name if keep_name else f"other{path.suffix}"), path.read_bytes())
+        if is_moved:
+            path.unlink()
 
     @rule(file=ANY)
     def restore_a_file(self, file):
         path, content = self.backups[file % len(self.backups)]
-        (self.project / path).write_bytes(content)
+        h.put(self.models_folder / str(path), content)
 
+    @precondition(lambda self: not (self.server or self.bucket))
     @rule(action=st.sampled_from([shutil.move, shutil.copytree]))
     def move_or_copy_the_project(self, action):
         old, self.project = self.project, self.home / f"project{next(self.numbers)}"
@@ -373,13 +405,22 @@ class Project(RuleBasedStateMachine):
         assert all(h.contents(folder) == content for folder, content in self.frozen.items())
 
 
-TestProject = Project.TestCase
-TestProject.settings = settings(
-    max_examples=int(os.environ.get("HISTORIES", 10)),
-    stateful_step_count=12,
-    derandomize=True,
-    database=None,
-    deadline=None,
-    phases=[Phase.generate],
-    suppress_health_check=list(HealthCheck),
-)
+@pytest.mark.parametrize("storage", ["disk", "s3"])
+@pytest.mark.parametrize("database", ["sqlite", "postgres"])
+def test_the_laws_hold_over_any_history(database, storage, request):
+    new_ledger = request.getfixturevalue("new_ledger") if database == "postgres" else lambda: None
+    new_bucket = request.getfixturevalue("new_bucket") if storage == "s3" else lambda: None
+    # Each call to the S3 server takes some milliseconds. HISTORIES sets another number.
+    count, steps = (2, 5) if storage == "s3" else (10 if database == "sqlite" else 3, 12)
+    run_state_machine_as_test(
+        lambda: Project(new_ledger(), new_bucket()),
+        settings=settings(
+            max_examples=int(os.environ.get("HISTORIES", count)),
+            stateful_step_count=12 if "HISTORIES" in os.environ else steps,
+            derandomize=True,
+            database=None,
+            deadline=None,
+            phases=[Phase.generate],
+            suppress_health_check=list(HealthCheck),
+        ),
+    )

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from recipes.benchmarks import targets
+from recipes.banking77 import MINILM
 from tests import helpers as h
 from tests.targets import kit
 from torch_unlearn.cli.main import main
@@ -51,7 +51,7 @@ def test_a_config_fits_forgets_and_verifies(config, tiny_bert, capsys):
 
     text = (h.REPO / f"configs/{config}.yaml").read_text()
     assert text.startswith(f"# torch-unlearn fit --config configs/{config}.yaml")
-    Path("small.yaml").write_text(text.replace(targets.MINILM, tiny_bert))
+    Path("small.yaml").write_text(text.replace(MINILM, tiny_bert))
     fitted = run("fit", "--config", "small.yaml", "--trainer.accelerator=cpu", "--trainer.max_epochs=1")
     target = [fitted["checkpoint"], "--config", fitted["config"]]
     receipt = run("forget", *target, "--indices", *map(str, range(20)))

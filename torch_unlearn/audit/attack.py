@@ -2,6 +2,18 @@
 
 Groups are fixed before the coins are tossed, so members and non-members are equally hard. Selection is run again
 on every simulated dataset, so whatever it gives away is there to be found.
+
+1. A core is selected from the surviving data, at the run's budget. Half of its people are the group `core` and half the
+   group `erased`. Half of the other people are the group `never_used`. A group has 10,000 people at most.
+2. A random half of each group is left out of the dataset, with all of their examples. These are the non-members.
+3. A core is selected from that dataset and a model trained: the stage `before`. The members of `erased` are erased:
+   `after`. A new core is selected and trained on: `reselected`. The `never_used` group gets a run of its own. For the
+   stage `certain`, the group `core` skips selection, so that every member is trained on.
+4. Each reference model goes through `before` and `after` with other halves left out. An example's margins with and
+   without its owner give two Gaussians, and so a likelihood ratio. A person's score is the sum of their logarithms.
+
+Intervals are at 95%, and count a person once a round. That of the AUC uses DeLong's variance, and needs 20 people on
+each side. That of a true-positive rate needs 368 non-members at 1% false positives, and 3,688 at 0.1%.
 """
 
 from collections import defaultdict

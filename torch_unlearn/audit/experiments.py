@@ -1,4 +1,8 @@
-"""What deletions do to a core: its accuracy beside a uniform sample's, and the trace that selection leaves."""
+"""What deletions do to a core: its accuracy beside a uniform sample's, and the trace that selection leaves.
+
+Curves are measured on the test set, else the validation set, else a held-out fifth of the surviving examples. Skewed
+requests go on until 80% of the people in half of the classes are gone.
+"""
 
 from collections.abc import Sequence
 from typing import Any

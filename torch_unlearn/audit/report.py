@@ -24,10 +24,10 @@ from torch_unlearn.data.seeding import isolated
 from torch_unlearn.errors import UnlearningError
 from torch_unlearn.files import disk
 from torch_unlearn.files.checkpoints import load
-from torch_unlearn.files.disk import PathLike
 from torch_unlearn.files.documents import refuse_foreign, write_document
 from torch_unlearn.files.tensors import state_digest
 from torch_unlearn.lightning.outputs import quiet
+from torch_unlearn.places import PathLike
 from torch_unlearn.requests.protocols import CannotCompare
 
 _TRACE_TRIALS = 5
@@ -50,12 +50,18 @@ def audit_checkpoint(
     example is read. Where the run has subjects, the simulated requests name people. A model other than a `LinearProbe`
     is trained about `2 * references + 16` times.
 
+    The report has these keys. `conclusion`: the `headline`, and the `findings`, each with a `level` that is "clear",
+    "note", "alert" or "unknown". `evidence`: the ledger's `requests` and `files`. `verification`: a `result` that is
+    true, false or "cannot compare". `membership`: the attack's AUC and true-positive rates by group and stage, or None
+    for too few people. `trace`: whether selecting again gives the stored core. `accuracy`: the curves. `classes`, `run`
+    and `settings`: what was audited, and how.
+
     Args:
         path: The checkpoint.
         build: Makes a new (trainer, model, data) as the run had them. The model's forward must give class scores.
         output: The page's path, which ends in .html.
         references: How many reference models calibrate the membership attack.
-        ledger: The ledger's path, if it has moved apart from the checkpoint.
+        ledger: The ledger's path or URL, if it has moved apart from the checkpoint.
         rounds: How often the attack is repeated, for narrower intervals. By default 3 for a `LinearProbe`, else 1.
         seed: Seeds the simulated requests and the attack's coins.
         progress: Whether to show progress bars on standard error, if that is a terminal.

@@ -3,6 +3,7 @@
 import argparse
 import runpy
 import sys
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -12,6 +13,7 @@ from typing import Any
 from torch_unlearn.checkpoint.opened import Build
 from torch_unlearn.errors import UnlearningError, require
 from torch_unlearn.files.record import RunRecord
+from torch_unlearn.places import as_path, is_remote
 
 
 def ranks_of(record: RunRecord) -> int:
@@ -66,8 +68,12 @@ def parse_config(config: str, overrides: list[str]) -> Any:
             for name in ("ckpt_path", "weights_only"):
                 parser.add_argument(f"--{name}", type=Any, help=argparse.SUPPRESS)
 
-    if not Path(config).is_file():
+    if not (path := as_path(config)).is_file():
         raise UnlearningError(f"There is no config at {config}. Check the path.")
+    if is_remote(path):
+        with tempfile.TemporaryDirectory() as folder:
+            (local := Path(folder, path.name)).write_bytes(path.read_bytes())
+            return parse_config(str(local), overrides)
     # The config may name the user's own classes, as it could with `python -m`.
     sys.path.append(str(Path.cwd()))
     try:

@@ -8,12 +8,12 @@ from torch_unlearn.core.classifier import CoreSetClassifier
 from torch_unlearn.errors import UnlearningError
 from torch_unlearn.files import disk, tracking
 from torch_unlearn.files.checkpoints import open_checkpoint
-from torch_unlearn.files.disk import PathLike
 from torch_unlearn.files.exports import Graph, write_export
 from torch_unlearn.files.headers import SAFETENSORS, SUFFIXES, read_header
 from torch_unlearn.files.search import locked_search
 from torch_unlearn.files.tensors import state_digest
 from torch_unlearn.files.walk import Walk
+from torch_unlearn.places import PathLike
 from torch_unlearn.requests.probe import ProbeLearner
 from torch_unlearn.requests.protocols import CannotCompare
 
@@ -24,7 +24,7 @@ def verify_checkpoint(path: PathLike, build: Build | None = None, *, ledger: Pat
     Args:
         path: The checkpoint.
         build: Makes a new (trainer, model, data) as the run had them, with as many ranks. A `LinearProbe` needs none.
-        ledger: The ledger's path, if it has moved apart from the checkpoint.
+        ledger: The ledger's path or URL, if it has moved apart from the checkpoint.
 
     Returns:
         Whether every tensor has the same bits.
@@ -84,7 +84,7 @@ def export_checkpoint(
         output: A file that is new, or is an earlier export. A .safetensors file holds the weights. A .onnx or .pt2
             file holds the model's `forward` too, for any batch size, and runs without this library.
         build: Returns (trainer, model, data) as the run had them. A .safetensors file needs none.
-        ledger: The ledger's path, if it has moved apart from the checkpoint.
+        ledger: The ledger's path or URL, if it has moved apart from the checkpoint.
 
     Returns:
         The export's path.

@@ -2,21 +2,24 @@
 
 import contextlib
 import json
+import os
 import subprocess
 import sys
 import warnings
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from torch_unlearn.checkpoint import builders
 from torch_unlearn.checkpoint.opened import Build, Opened
 from torch_unlearn.core.receipt import Receipt
 from torch_unlearn.errors import explain
-from torch_unlearn.files.disk import PathLike
 from torch_unlearn.files.project import DELETE, FILE, TABLE
 from torch_unlearn.files.search import Search, search
-from torch_unlearn.ledger.index import File, relative
+from torch_unlearn.ledger.index import File
+from torch_unlearn.ledger.postgres import NAMED
+from torch_unlearn.places import PathLike, relative
 from torch_unlearn.requests.driver import Driver
 from torch_unlearn.requests.plan import Means, Planner
 from torch_unlearn.requests.protocols import Learner
@@ -41,7 +44,7 @@ def record_request(
         subjects: People, all of whose examples are to go from every model.
         ids: Ids of examples. Where the project's runs have different ids, pass a checkpoint of the one that is meant.
         reference: Your ticket's number, or a mapping from names to their own. The ledger keeps it in clear.
-        ledger: The ledger's path, if it is neither pinned in pyproject.toml nor in the project.
+        ledger: The ledger's path or URL, if it is neither pinned in pyproject.toml nor in the project.
 
     Returns:
         A receipt. It is not `done` while a file still holds an erased example.
@@ -82,7 +85,7 @@ def unlearn_checkpoint(
         ids: Ids of examples.
         subjects: People, all of whose examples are to go.
         reference: Your ticket's number, or a mapping from names to their own. The ledger keeps it in clear.
-        ledger: The ledger's path, if it has moved apart from the checkpoint.
+        ledger: The ledger's path or URL, if it has moved apart from the checkpoint.
         purge: Delete the stale files that cannot be updated, other programs' too.
         dry_run: Say what would happen, and change nothing.
 
@@ -153,7 +156,7 @@ def reselect_checkpoint(
     Args:
         path: Any checkpoint of the run.
         build: Returns (trainer, model, data). Its sampler and its settings take the place of the run's.
-        ledger: The ledger's path, if it has moved apart from the checkpoint.
+        ledger: The ledger's path or URL, if it has moved apart from the checkpoint.
         drop_missing: Go on even if the dataset lacks examples of the core. `extend_checkpoint` adds new data alone.
 
     Returns:
@@ -178,7 +181,7 @@ def extend_checkpoint(path: PathLike, build: Build, *, ledger: PathLike | None =
         build: Returns (trainer, model, data), whose training set is the new data, with ids that no earlier example
             had. For a network it must have the core's examples too, which `core_examples` lists. A share in its
             sampler is one of the new examples, and a count limits the whole core.
-        ledger: The ledger's path, if it has moved apart from the checkpoint.
+        ledger: The ledger's path or URL, if it has moved apart from the checkpoint.
 
     Returns:
         The files that were replaced or deleted.
@@ -215,11 +218,12 @@ def apply_requests(project: PathLike = ".", *, ledger: PathLike | None = None, p
     """Finish every request so far in every model, with one retraining a run however many requests wait.
 
     `[tool.torch-unlearn.runs]` in the project's pyproject.toml gives each run's folder a "FILE.py:FUNCTION", a config
-    file or "delete". That code runs in the project's folder. A run that fails, or has no entry, holds up no other.
+    file or "delete". That code runs in the project's folder. Stale versions in MLflow get a successor.
+    A run that fails, or has no entry, holds up no other.
 
     Args:
         project: The project's folder.
-        ledger: The ledger's path, if it is neither pinned in pyproject.toml nor in the project.
+        ledger: The ledger's path or URL, if it is neither pinned in pyproject.toml nor in the project.
         purge: Also delete the stale files that cannot be updated, other programs' too.
 
     Returns:
@@ -262,12 +266,26 @@ def apply_requests(project: PathLike = ".", *, ledger: PathLike | None = None, p
             means.stuck[run] = f'Add it under [tool.{TABLE}.runs] in {FILE}, with its build, config or "delete": {line}'
 
     last = send(opened, Names(), None, means)
+    if found.stores.versions and not last.done:
+        with contextlib.chdir(found.settings.folder or Path.cwd()):
+            receipts += [last, _renew_registry(opened, means)]
+        last = send(opened, Names(), None, means)
     for name in _LISTS:
         setattr(last, name, sorted({item for one in (*receipts, last) if one for item in getattr(one, name)}))
     last.retrained, said = bool(last.replaced), " ".join(last.pending)
     unread = [f"A run's dataset could not be read. {why}" for why in set(means.stuck.values()) if why not in said]
     last.pending = [*last.pending, *unread] if last.pending else []
     return last
+
+
+def _renew_registry(opened: Opened, means: Means) -> Receipt:
+    from torch_unlearn.checkpoint.registry import Renewal
+
+    found = search(opened.ledger, opened.path, is_dry=True)
+    renewal = Renewal(opened.ledger, found, Planner(found, Means(until=means.until)).plan(), builders.from_entry)
+    renewal.carry_out(means.purge)
+    means.stuck.update(renewal.stuck)
+    return Receipt(True, [], [], [], [], None, replaced=renewal.registered, deleted=renewal.deleted, finished=[])
 
 
 def _latest_checkpoints(found: Search, stale: Collection[File] = ()) -> dict[str, File]:
@@ -289,9 +307,11 @@ def _retrain(opened: Opened, entry: str) -> Receipt | None:
     # Lightning starts the other ranks by running the command again, so this run needs a command of its own.
     option = "--build" if builders.is_function(entry) else "--config"
     command = ["forget", str(opened.path), option, entry, "--ledger", str(opened.ledger.path), "--json"]
-    printed = subprocess.run(
-        [sys.executable, "-m", "torch_unlearn", *command], stdout=subprocess.PIPE, check=False
-    ).stdout
+    # A command line is no place for a password.
+    password = NAMED.get(opened.ledger.path, {}).get("password")
+    environment = {**os.environ, **({"PGPASSWORD": password} if password else {})}
+    whole = [sys.executable, "-m", "torch_unlearn", *command]
+    printed = subprocess.run(whole, stdout=subprocess.PIPE, env=environment, check=False).stdout
     said = json.loads(printed)
     files = {name: said.get(name, ()) for name in _LISTS}
     return Receipt(True, [], [], [], [], None, **files, failure=said.get("failure") or said.get("error"))

@@ -7,13 +7,13 @@ from typing import Any
 
 from torch_unlearn.errors import UnlearningError
 from torch_unlearn.files import disk, tracking
-from torch_unlearn.files.disk import PathLike
 from torch_unlearn.files.headers import Header, read_header
 from torch_unlearn.files.project import find_ledger, ledger_of_folder, lost
 from torch_unlearn.files.record import RunRecord
 from torch_unlearn.ledger import index
-from torch_unlearn.ledger.database import ledger_id
 from torch_unlearn.ledger.ledger import Ledger
+from torch_unlearn.ledger.sqlite import ledger_id
+from torch_unlearn.places import PathLike, is_server
 from torch_unlearn.requests.driver import here
 
 # Returns a Trainer, a LightningModule and an UnlearningDataModule.
@@ -43,6 +43,8 @@ class Opened:
     @classmethod
     def anything(cls, path: PathLike, ledger: PathLike | None) -> "Opened":
         """A checkpoint, an export, a folder or a ledger. A checkpoint that is gone stands for its project."""
+        if is_server(path):
+            return cls.anything(".", ledger or path)
         place = disk.locate(path).resolve()
         if place.is_dir() or ledger_id(place):
             folder = place if place.is_dir() else place.parent

@@ -10,27 +10,28 @@ from torch_unlearn.core.ids import Id, as_ids, key
 from torch_unlearn.core.receipt import Capacity
 from torch_unlearn.errors import UnlearningError
 from torch_unlearn.files import disk
-from torch_unlearn.files.disk import PathLike
 from torch_unlearn.files.headers import read_header
 from torch_unlearn.files.search import Search, search
 from torch_unlearn.files.tracking import WITH_CODE, update_command, verdict_of
 from torch_unlearn.ledger import cores
 from torch_unlearn.ledger.index import EXPORT, FOREIGN, NETWORK
+from torch_unlearn.places import PathLike
 from torch_unlearn.requests.evidence import evidence
 from torch_unlearn.requests.plan import Action, Means, Plan, Planner
 
 
-def _look(opened: Opened) -> tuple[Search, Plan]:
+def look(opened: Opened) -> tuple[Search, Plan]:
+    """A search and a plan, with a scratch copy of the ledger."""
     found = search(opened.ledger, opened.path, is_dry=True)
     return found, Planner(found, Means()).plan()
 
 
 def status(path: PathLike, ledger: PathLike | None = None) -> list[dict[str, Any]]:
     """For each dataset's name in a project, or for that of one file: its files, its requests and what was searched."""
-    found, plan = _look(opened := Opened.anything(path, ledger))
+    found, plan = look(opened := Opened.anything(path, ledger))
     sizes, datasets = cores.sizes(found.ledger), cores.datasets(found.ledger)
     names = {name: dataset.name for dataset in datasets for name in (dataset.key, dataset.run)}
-    files, requests, references = defaultdict(list), defaultdict(list), defaultdict(list)
+    files, requests, references = defaultdict(list), defaultdict(list), defaultdict[int, list[str]](list)
     states = dict.fromkeys(found.unseen, "unseen") | dict.fromkeys(found.missing, "missing")
     for step in {step.file: step for step in (*plan.missing, *plan.steps)}.values():
         file, (dataset, *size) = step.file, sizes.get(step.file.core, [step.file.run])
@@ -42,8 +43,8 @@ def status(path: PathLike, ledger: PathLike | None = None) -> list[dict[str, Any
         }
         described |= {"state": states.get(file, step.state), "may_hold_erased": step.state != "clean"}
         files[names.get(dataset, "")].append(described | ({"mend": mend} if mend else {}))
-    for number, reference in found.ledger.references():
-        references[number].append(reference)
+    for number, reference in found.ledger.tickets():
+        references[number] += filter(None, [reference])
     for request in found.ledger.requests():
         texts = references[request["request"]]
         request |= {"reference": texts[0] if len(texts) == 1 else None, "references": texts}
@@ -65,7 +66,7 @@ def erasure_status(
         path: A checkpoint, an export, a project's or a run's folder, or a ledger.
         ids: Ids of examples.
         subjects: People.
-        ledger: The ledger's path, if it has moved apart from the files.
+        ledger: The ledger's path or URL, if it has moved apart from the files.
 
     Returns:
         For each name its `state` ("erased", "pending", "readmitted", "in use" or "unknown"), the `requests` that
@@ -80,7 +81,7 @@ def erasure_status(
         >>> erasure_status("runs/photos", subjects=["ann"])[0]["state"]
         'erased'
     """
-    found, plan = _look(opened := Opened.anything(path, ledger))
+    found, plan = look(opened := Opened.anything(path, ledger))
     named = (("id", as_ids(ids)), ("subject", as_ids(subjects, "subjects")))
     return [one for kind, given in named if given for one in evidence(found, plan, opened.header.record, kind, given)]
 
@@ -116,7 +117,7 @@ def export_status(path: PathLike, *, ledger: PathLike | None = None) -> dict[str
             raise UnlearningError(
                 f"{opened.found.path} is the ledger of other runs. Name this file's own with --ledger."
             )
-        state, advice = _judge_export(place, *_look(opened))
+        state, advice = _judge_export(place, *look(opened))
     except UnlearningError as error:
         state, advice = "in doubt", str(error)
     return {"path": str(place), "state": state, "may_be_served": state in ("current", "outdated"), "advice": advice}
@@ -165,7 +166,7 @@ def core_examples(
     Args:
         path: The checkpoint.
         build: Returns (trainer, model, data). With it, each training example is read and compared.
-        ledger: The ledger's path, if it has moved apart from the checkpoint.
+        ledger: The ledger's path or URL, if it has moved apart from the checkpoint.
 
     Returns:
         For each example its `id`, its `subject`, its `split` ("train", or "val" where it counts as used) and

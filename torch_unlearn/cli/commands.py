@@ -11,6 +11,7 @@ from torch_unlearn.checkpoint.forget import apply_requests, extend_checkpoint, r
 from torch_unlearn.checkpoint.opened import Build, Opened
 from torch_unlearn.checkpoint.status import core_examples, erasure_status, export_status
 from torch_unlearn.checkpoint.status import status as read_status
+from torch_unlearn.checkpoint.tickets import ticket_status, write_report
 from torch_unlearn.cli.main import DIFFERENT, DONE, PENDING, Outcome, plain
 from torch_unlearn.core.ids import Id, Lookalikes
 from torch_unlearn.errors import UnlearningError, some
@@ -18,6 +19,7 @@ from torch_unlearn.files import disk, documents
 from torch_unlearn.files.headers import read_any
 from torch_unlearn.files.lists import read_request
 from torch_unlearn.ledger.index import EXPORT
+from torch_unlearn.places import as_path, is_server
 from torch_unlearn.requests import recording
 from torch_unlearn.requests.plan import Means
 from torch_unlearn.requests.request import Names
@@ -63,7 +65,7 @@ def plan(arguments: Namespace) -> Outcome:
 
 
 def init(arguments: Namespace) -> Outcome:
-    path, settings, is_pinned = upkeep.init_project(arguments.project, arguments.ledger)
+    path, settings, is_pinned = upkeep.init_project(arguments.project, arguments.ledger, arguments.source)
     advice = "These settings in pyproject.toml pin it" if is_pinned else "To pin it, have this in pyproject.toml"
     said = {"ledger": str(path), "settings": settings, "pinned": is_pinned}
     return Outcome(f"The ledger is {path}. {advice}:\n\n{settings.rstrip()}", said)
@@ -110,10 +112,14 @@ def _status_of_names(arguments: Namespace) -> Outcome:
         if one["unverified"]:
             lines.append("  UNVERIFIED: no example of theirs was ever found. A mistyped name looks the same.")
         lines += [f"  {_request_line(request)}" for request in one["requests"]]
-        lines += [f"  Held by {file['path']}: {file['became']} {file['time'] or ''}".rstrip() for file in one["files"]]
+        lines += map(_fate_line, one["files"])
         lines += [f"  Held now by {path}" for path in one["held_by"]]
     code = PENDING if unseen or any(one["state"] == "pending" for one in found) else DONE
     return Outcome("\n".join(lines + _search_lines(found[0]["search"])), found, code)
+
+
+def _fate_line(file: dict[str, Any]) -> str:
+    return f"  Held by {file['path']}: {file['became']} {file['time'] or ''}".rstrip()
 
 
 def _request_line(request: dict[str, Any]) -> str:
@@ -128,10 +134,42 @@ def _search_lines(search: dict[str, Any]) -> list[str]:
     return [*lines, f"A search cannot see {search['not_seen']}."]
 
 
+def _status_of_tickets(arguments: Namespace) -> Outcome:
+    if arguments.ids or arguments.subjects:
+        raise UnlearningError("Ask about tickets or about names, and not about both at once.")
+    tickets, search = ticket_status(arguments.checkpoint, arguments.reference, arguments.ledger)
+    lines = [f"NOT SEEN, and may hold them: {path}" for path in search["unreadable"]]
+    for ticket in tickets:
+        state = "OVERDUE" if ticket.is_overdue else ticket.state.upper()
+        lines.append(
+            f"Ticket {ticket.reference!r}: {state}. It names {ticket.subjects} subject(s) and {ticket.ids} id(s)."
+        )
+        lines.append(
+            f"  Recorded {ticket.recorded}, due {ticket.due}" + f", finished {ticket.finished}" * bool(ticket.finished)
+        )
+        if ticket.unverified:
+            lines.append(
+                f"  UNVERIFIED: no example of {ticket.unverified} was ever found. A mistyped name looks the same."
+            )
+        lines += [*map(_fate_line, ticket.files), *(f"  {reason}" for reason in ticket.waits_for)]
+    code = PENDING if search["unreadable"] or any(ticket.state == "pending" for ticket in tickets) else DONE
+    return Outcome("\n".join(lines + _search_lines(search)), [plain(one) | {"search": search} for one in tickets], code)
+
+
+def report(arguments: Namespace) -> Outcome:
+    tickets = write_report(arguments.checkpoint, arguments.output, arguments.reference, arguments.ledger)
+    waiting, overdue = sum(one.state == "pending" for one in tickets), sum(one.is_overdue for one in tickets)
+    text = f"Wrote {arguments.output}: {len(tickets):,} ticket(s), {waiting:,} open, {overdue:,} overdue."
+    return Outcome(text, {"path": arguments.output, "tickets": tickets})
+
+
 def status(arguments: Namespace) -> Outcome:
+    if arguments.reference:
+        return _status_of_tickets(arguments)
     if arguments.ids or arguments.subjects:
         return _status_of_names(arguments)
-    if (place := disk.locate(arguments.checkpoint)).is_file() and read_any(place).kind == EXPORT:
+    place = arguments.checkpoint
+    if not is_server(place) and (path := disk.locate(place)).is_file() and read_any(path).kind == EXPORT:
         found = export_status(place, ledger=arguments.ledger)
         text = f"{found['state'].upper()}: {found['path']}\n{found['advice']}"
         return Outcome(text, found, DONE if found["may_be_served"] else PENDING)
@@ -239,6 +277,8 @@ def _names(section: Any) -> list[str]:
 
 def fit_config(config: str, overrides: list[str]) -> dict[str, Any]:
     """Train, save the final model and the whole config side by side, and test. Only the first rank reports."""
+    from torch_unlearn.lightning.outputs import without_passwords
+
     cli = parse_config(config, overrides)
     trainer, data = cli.trainer, cli.datamodule
     if names := _names(cli.config.data.get("init_args")) + _names(cli.config.data.get("dict_kwargs")):
@@ -246,17 +286,17 @@ def fit_config(config: str, overrides: list[str]) -> dict[str, Any]:
             f"The config lists {names} under a class_path, where erased names could not be taken out of its saved "
             "copy. Give the name of the dataset's column or attribute instead."
         )
-    folder = Path(trainer.log_dir or ".") if trainer.world_size == 1 else None
+    folder = as_path(trainer.log_dir or ".") if trainer.world_size == 1 else None
     if folder is not None and (folder / MODEL).exists():
         raise UnlearningError(f"{folder / MODEL} is from an earlier run. Remove it, or set --trainer.default_root_dir.")
     if folder is not None:
         documents.refuse_foreign(folder / CONFIG)
     trainer.fit(cli.model, data)
-    folder = folder or Path(trainer.log_dir or ".")
-    trainer.save_checkpoint(folder / MODEL, weights_only=False)
+    folder = folder or as_path(trainer.log_dir or ".")
+    trainer.save_checkpoint(str(folder / MODEL), weights_only=False)
     if (ledger := data.sets.found_ledger) is not None:
         has_names = bool(_names(cli.config.data))
-        text = documents.CONFIG_TITLE + cli.parser.dump(cli.config, skip_none=False)
+        text = documents.CONFIG_TITLE + cli.parser.dump(without_passwords(cli.config), skip_none=False)
         documents.write_document(ledger, disk.locate(folder / CONFIG), text, data.run.record, has_names)
         with ledger.lock():
             redact(ledger, [data.run.record], is_dry=False)

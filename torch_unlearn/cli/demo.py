@@ -21,7 +21,7 @@ from torch_unlearn.core.samplers.sampler import Uniform
 from torch_unlearn.data.encoders import encode
 from torch_unlearn.errors import UnlearningError, require
 from torch_unlearn.files.tensors import state_digest
-from torch_unlearn.ledger.database import NAME
+from torch_unlearn.ledger.sqlite import NAME
 from torch_unlearn.lightning.callback import SelectiveSampling
 from torch_unlearn.lightning.datamodule import UnlearningDataModule
 from torch_unlearn.lightning.linear_probe import LinearProbe

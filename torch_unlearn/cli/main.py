@@ -94,7 +94,8 @@ def _parser() -> argparse.ArgumentParser:
     fit.add_argument("--config", required=True, help="a LightningCLI file, such as those in configs/")
     plan = with_run(command("plan", "compare budgets by accuracy and cost, and store nothing", None), required=True)
     plan.add_argument("--plot", help="also write a plot, as a .png, .svg or .pdf file")
-    in_project(command("init", "make the project's ledger, and pin it in pyproject.toml", None))
+    init = in_project(command("init", "make the project's ledger, and pin it in pyproject.toml", None))
+    init.add_argument("--from", dest="source", metavar="FILE", help="an SQLite ledger to move to a postgresql:// one")
     anything = "the project's folder, or a checkpoint"
     forget = with_run(with_request(command("forget", "record a request, and do what can be done at once", anything)))
     forget.add_argument("--dry-run", action="store_true", help="say what would happen, and change nothing")
@@ -108,10 +109,14 @@ def _parser() -> argparse.ArgumentParser:
     untrack.add_argument("name", help="the copy's name, or the path of a missing file or of its folder")
     in_project(untrack)
     status = command(
-        "status", "show files and requests, or the evidence for a person", "a file or folder of the project"
+        "status", "show files and requests, or the evidence for a person or a ticket", "a file or folder of the project"
     )
     for kind in ("ids", "subjects"):
         status.add_argument(f"--{kind}", nargs="+", action="extend", default=[], help=f"{kind} to give evidence for")
+    report = command("report", "write a page with every ticket's state, due date and evidence", anything)
+    report.add_argument("output", nargs="?", default="requests.html", help="the page (default: requests.html)")
+    for sub in (status, report):
+        sub.add_argument("--reference", nargs="+", action="extend", default=[], help="tickets to give evidence for")
     command("recover", "go on after the ledger was lost, or replaced by an older backup")
     with_run(command("verify", "fit again on the core, and compare every tensor"))
     with_run(command("extend", "add the training set of the config to the core, and train once"), required=True)

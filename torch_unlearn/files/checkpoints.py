@@ -17,13 +17,14 @@ from torch import Tensor
 from torch_unlearn.core.classifier import CoreSetClassifier
 from torch_unlearn.core.heads import Head, saved_head
 from torch_unlearn.core.stored import unpack
-from torch_unlearn.errors import UnlearningError, some
+from torch_unlearn.errors import StorageError, UnlearningError, some
 from torch_unlearn.files import tracking
 from torch_unlearn.files.headers import unreadable
 from torch_unlearn.files.record import KEY, RunRecord
 from torch_unlearn.files.tensors import have_same_bits, note_weights, state_digest, uncompiled
 from torch_unlearn.ledger.index import File
 from torch_unlearn.ledger.ledger import Ledger
+from torch_unlearn.places import is_remote
 
 _NUMPY_NUMBERS: list[Any] = [
     np.float64(0).__reduce__()[0],
@@ -39,12 +40,15 @@ class Model(NamedTuple):
     record: RunRecord
 
 
-def load(path: Path) -> Any:
-    """Read a file without running its code, and without mapping it, so that it can be replaced on any system."""
+def load(path: Path, may_run_code: bool = False) -> Any:
+    """Read a file without mapping it, so that it can be replaced on any system. A remote one is fetched at once."""
     try:
+        file = io.BytesIO(path.read_bytes()) if is_remote(path) else path.open("rb")
         # Format 1 may hold NumPy numbers, as from a schedule.
-        with path.open("rb") as file, torch.serialization.safe_globals(_NUMPY_NUMBERS):
-            return torch.load(file, map_location="cpu", weights_only=True, mmap=False)
+        with file, torch.serialization.safe_globals(_NUMPY_NUMBERS):
+            return torch.load(file, map_location="cpu", weights_only=not may_run_code, mmap=False)
+    except StorageError:
+        raise
     except Exception as error:
         raise unreadable(path, error) from error
 

@@ -11,27 +11,24 @@ from pathlib import Path
 from typing import IO, Any, BinaryIO
 
 from torch_unlearn.errors import UnlearningError
-from torch_unlearn.ledger.index import relative
+from torch_unlearn.places import PathLike, Remote, as_path, is_old_version, is_remote, is_server, relative
 
-PathLike = str | os.PathLike[str]
 # The bytes of a file, or a function that writes them to the file that it is given.
 Content = bytes | Callable[[Any], object]
 
 STAGING = ".unlearn-staging"
 ZIP_START = b"PK\x03\x04"
-_ZIP_TAIL, _BLOCK = 4096, 2**23
+_ZIP_TAIL, _BLOCK = 4096, 2**21
 _NO_FOLDER_SYNC = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EBADF, errno.EACCES, errno.EPERM)
 
 
-def is_remote(path: PathLike) -> bool:
-    return "://" in os.fspath(path)
-
-
 def locate(path: PathLike) -> Path:
-    """An absolute path to the directory entry itself, even if that is a link."""
-    if is_remote(path):
-        raise UnlearningError(f"{path} is remote, where files cannot be replaced atomically. Use a local path.")
-    whole = Path(path).expanduser().absolute()
+    """A URL, or an absolute path to the directory entry itself, even if that is a link."""
+    if is_server(path):
+        raise UnlearningError("A database's URL names a ledger, and no file. Pass it as `ledger`.")
+    if is_remote(place := as_path(path)):
+        return place
+    whole = place.expanduser().absolute()
     return whole.parent.resolve() / whole.name
 
 
@@ -75,7 +72,7 @@ def read_checksum(file: IO[bytes], size: int) -> int:
 
 def checksum_at(path: Path) -> int:
     with path.open("rb") as file:
-        return read_checksum(file, os.fstat(file.fileno()).st_size)
+        return read_checksum(file, path.stat().st_size)
 
 
 def signature_at(path: Path) -> str | None:
@@ -95,17 +92,19 @@ def partial(path: Path) -> Path:
 class _Sink:
     """A file that keeps the checksum of all that is written to it, and hands that to the disk as it comes."""
 
-    def __init__(self, file: IO[bytes]) -> None:
+    def __init__(self, file: IO[bytes], is_local: bool) -> None:
         self.file, self.flush, self.size, self.crc = file, file.flush, 0, 0
+        self._handed_over = 0 if is_local and hasattr(os, "posix_fadvise") else None
 
     def write(self, content: Any) -> int:
         view = memoryview(content).cast("B")
         for start in range(0, len(view), _BLOCK):
             self.file.write(block := view[start : start + _BLOCK])
-            if len(block) > _BLOCK // 8 and hasattr(os, "posix_fadvise"):
-                # The system begins to write it now, and the sync at the end has less to wait for.
-                os.posix_fadvise(self.file.fileno(), self.size, len(block), os.POSIX_FADV_DONTNEED)
             self.size, self.crc = self.size + len(block), zlib.crc32(block, self.crc)
+            if self._handed_over is not None and (new := self.size - self._handed_over) >= _BLOCK:
+                # The system begins to write it now, and the sync at the end has less to wait for.
+                os.posix_fadvise(self.file.fileno(), self._handed_over, new, os.POSIX_FADV_DONTNEED)
+                self._handed_over = self.size
         return len(view)
 
 
@@ -118,19 +117,23 @@ def write(
         enter: Is given the file's signature and checksum before the file takes its name.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
-    beside = partial(path)
+    beside, is_local = partial(path), not is_remote(path)
     try:
-        beside.unlink(missing_ok=True)
-        beside.touch(0o600 if private or path.exists() else 0o666)
+        discard(beside)
+        if is_local:
+            beside.touch(0o600 if private or path.exists() else 0o666)
         with beside.open("wb") as file:
-            sink = _Sink(file)
+            sink = _Sink(file, is_local)
             content(sink) if callable(content) else sink.write(content)
-            file.flush()
-            os.fsync(file.fileno())
+            if is_local:
+                file.flush()
+                os.fsync(file.fileno())
         enter(signature_at(beside) or "", checksum(sink.size, sink.crc))
         move(beside, path)
-    finally:
-        beside.unlink(missing_ok=True)
+    except BaseException:
+        with contextlib.suppress(UnlearningError):
+            discard(beside)
+        raise
 
 
 def move(source: Path, path: Path) -> None:
@@ -155,6 +158,16 @@ def remove(path: Path) -> None:
         _sync(path.parent)
 
 
+def discard(path: Path) -> None:
+    """Delete a file or a folder that the library has made for a write or a retraining."""
+    if isinstance(path, Remote):
+        (path.destroy_folder if path.name.startswith(STAGING) else path.destroy)()
+    elif path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
 def staging_name(run: str) -> str:
     """The name of the folders that hold a run's checkpoints during a retraining."""
     return f"{STAGING}-{run[:8]}"
@@ -162,13 +175,15 @@ def staging_name(run: str) -> str:
 
 def staging_folder(path: Path) -> Path | None:
     """The folder of an unfinished retraining that `path` lies in."""
-    if STAGING not in str(path):
+    if STAGING not in str(path) or is_old_version(path):
         return None
     return next((parent for parent in path.parents if parent.name.startswith(STAGING)), None)
 
 
 def inherit_permissions(old: Path, new: Path) -> None:
     """Give `new` the mode and the group of `old`, as far as there is one and the file system allows."""
+    if is_remote(new):
+        return
     with contextlib.suppress(OSError):
         shutil.copymode(old, new)
         if os.name == "posix":
@@ -176,6 +191,8 @@ def inherit_permissions(old: Path, new: Path) -> None:
 
 
 def _sync(folder: Path) -> None:
+    if is_remote(folder):
+        return
     try:
         descriptor = os.open(folder, os.O_RDONLY)
         try:

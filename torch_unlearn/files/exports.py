@@ -1,4 +1,8 @@
-"""Exports: a model without its core, as safetensors, or with its computation as ONNX or a `torch.export` program."""
+"""Exports: a model without its core, as safetensors, or with its computation as ONNX or a `torch.export` program.
+
+An export's metadata has `format`, `stamp`, `ledger`, `run`, `generation`, `core`, `weights` and `classes`. A probe's
+adds `temperature`, and a graph's `inputs`.
+"""
 
 import copy
 import dataclasses
@@ -28,6 +32,7 @@ from torch_unlearn.files.headers import ONNX
 from torch_unlearn.files.record import FORMAT, KEY
 from torch_unlearn.ledger.index import EXPORT
 from torch_unlearn.ledger.ledger import Ledger
+from torch_unlearn.places import is_remote
 
 # The batch sizes at which an export is compared with its model. It is traced at neither.
 _TRIAL_SIZES, _TRACED_SIZE = (1, 3), 2
@@ -298,11 +303,13 @@ class Graph(NamedTuple):
 def write_export(ledger: Ledger, path: Path, model: Model, graph: Graph | None = None, **flags: bool) -> None:
     """Write a model's weights or its `graph`, and say in the metadata what they are. The caller holds the lock."""
     state, record = model.checkpoint["state_dict"], tracking.addressed(ledger, model.record, path)
+    name = "" if ledger.is_shared else ledger.path.name
+    way = name if ledger.is_shared or is_remote(path) else record.ledger.relative
     said = {
         "stamp": uuid.uuid4().hex,
         "format": FORMAT,
-        # An export travels, so it names no folder outside the project.
-        "ledger": dataclasses.asdict(record.ledger) | {"absolute": ledger.path.name},
+        # An export travels, so it names no server, and no folder outside the project.
+        "ledger": dataclasses.asdict(record.ledger) | {"absolute": name, "relative": way},
         "run": record.run,
         "generation": record.generation,
         "core": record.core_key,

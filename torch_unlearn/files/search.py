@@ -3,27 +3,29 @@
 import contextlib
 import dataclasses
 import re
-import shutil
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from torch_unlearn.errors import UnlearningError
+from torch_unlearn.errors import StorageError, UnlearningError
 from torch_unlearn.files import disk, tracking
+from torch_unlearn.files.disk import STAGING
 from torch_unlearn.files.headers import Header, read_any
 from torch_unlearn.files.project import Settings, place_of, project_folder, settings_above
 from torch_unlearn.files.record import BEST, FORMAT
+from torch_unlearn.files.stores import Stores, Version, open_stores
 from torch_unlearn.files.walk import Walk
 from torch_unlearn.ledger import index
 from torch_unlearn.ledger.index import DATA, DECLARED, EXPORT, FOREIGN, File
 from torch_unlearn.ledger.ledger import Ledger, clock
+from torch_unlearn.places import is_old_version, is_remote, joined
 
 NOT_SEEN = (
     "weights in other formats than torch's zip files, safetensors and ONNX, or inside tar and gzip files; weights "
-    "that were merged, folded or quantised, or that other code saved in the middle of an epoch; copies elsewhere that "
-    "were not declared with `track`"
+    "that were merged, folded or quantised, or that other code saved in the middle of an epoch; uploads that were "
+    "cut off, and old versions outside S3; copies elsewhere that were not declared with `track`"
 )
 # Content-addressed stores, such as DVC's, name an object by its hash, of which a folder may take two digits.
 _HASH = re.compile("[0-9a-f]{30}", re.IGNORECASE)
@@ -36,7 +38,8 @@ class Search:
     Attributes:
         present: The files that hold a model. One of another program's may stand here for each of several.
         missing: The library's own files that were found nowhere.
-        unseen: The files that the ledger knows and that cannot be looked at: unreadable ones, and declared copies.
+        unseen: The files that the ledger knows and that cannot be looked at: unreadable ones, those on another
+            machine, and declared copies.
         unreadable: Any other file or folder that could not be read, with the cause.
     """
 
@@ -44,6 +47,7 @@ class Search:
     walk: Walk
     settings: Settings
     tracked: dict[File, str | None]
+    stores: Stores
     present: list[File] = field(default_factory=list)
     missing: list[File] = field(default_factory=list)
     unseen: list[File] = field(default_factory=list)
@@ -59,18 +63,27 @@ class Search:
     def at(self, path: Path | None) -> File | None:
         return next((file for file in self.present if file.path == path), None)
 
+    def version_with(self, file: File) -> Version | None:
+        """The registered version in MLflow that another program's file is a part of."""
+        versions = self.stores.versions if file.kind == FOREIGN else ()
+        return next((version for version in versions if file.path.is_relative_to(version.folder)), None)
+
     def _folders(self, run: str) -> list[Path]:
         """The folders around a run's latest checkpoint, up to its root."""
         root = index.roots(self.ledger).get(run)
         own = [file for file in (*self.missing, *self.present) if file.run == run and not (root and file.is_copy)]
         latest = max(own, key=lambda file: (file.is_checkpoint, file.generation), default=None)
         above = latest.path.parents if latest else []
+        if latest and is_remote(latest.path) and not (root and root in above):
+            # The root was a folder of the machine that trained it.
+            return [*above][:-2] + ([root] if root else [])
         return [folder for folder in above if root is None or root in folder.parents] + [root or self.ledger.path]
 
     def folder(self, run: str) -> Path:
         """The folder that a run is named by: its root or, if other runs share that, its checkpoint's."""
         roots = index.roots(self.ledger)
-        return roots[run] if run in roots and list(roots.values()).count(roots[run]) == 1 else self._folders(run)[0]
+        folders, is_own = self._folders(run), list(roots.values()).count(roots.get(run, Path())) == 1
+        return folders[-1] if is_own and folders[0].is_relative_to(folders[-1]) else folders[0]
 
     def entry(self, run: str) -> tuple[Path, str | None]:
         """The folder of a run's entry in the settings, and that entry. The innermost one counts."""
@@ -79,7 +92,11 @@ class Search:
 
     def account(self) -> dict[str, Any]:
         """What was searched, and what could not be seen."""
-        outermost = [tree for tree in self.walk.trees if not any(other in tree.parents for other in self.walk.trees)]
+        trees = set(self.walk.trees)
+        folders = trees | {
+            path for path in self.walk.folders if STAGING not in str(path) and path not in self.unreadable
+        }
+        outermost = [folder for folder in folders if trees.isdisjoint(folder.parents)]
         skipped = sorted(str(path) for path in self.walk.skipped if not str(path).startswith(str(self.ledger.path)))
         searched = {"time": clock(), "folders": sorted(map(str, outermost)), "files": self.walk.count}
         return searched | {"skipped": skipped, "unreadable": sorted(map(str, self.unreadable)), "not_seen": NOT_SEEN}
@@ -102,10 +119,8 @@ class Search:
         runs = {*index.roots(self.ledger), *(file.run for file in self.tracked)}.difference(busy)
         stagings = set(map(disk.staging_name, runs))
         for path in self.walk.unfinished:
-            if path.name in stagings:
-                shutil.rmtree(path, ignore_errors=not path.exists())
-            elif path.name in partials:
-                disk.remove(path)
+            if path.name in stagings or path.name in partials:
+                disk.discard(path)
 
 
 def search(
@@ -119,12 +134,14 @@ def search(
         is_dry: Whether to go on with a scratch copy of the ledger, so that nothing is written.
         adopts: Whether the user has said that the ledger has forgotten files that the library wrote.
     """
-    tracked, settings = _signatures(ledger), settings_above(*filter(None, [place]), ledger.path.parent)
-    walk = walk or _walk(ledger, settings, place, tracked)
-    found = Search(ledger, walk, settings, tracked, unreadable=dict(walk.denied))
+    settings = settings_above(*filter(None, [place]), ledger.path.parent)
+    stores = open_stores(ledger, settings) if walk is None or walk.trees else Stores()
+    tracked = _signatures(ledger)
+    walk = walk or _walk(ledger, settings, place, tracked, stores)
+    found = Search(ledger, walk, settings, tracked, stores, unreadable=walk.denied | stores.denied)
     for file, signature in tracked.items():
         must_read = file.is_old or (file.kind == FOREIGN and file.path in walk.candidates)
-        if signature is None:
+        if signature is None or (is_remote(file.path) and not signature and file.path.parent in walk.denied):
             found.unseen.append(file)
             found.unreadable.pop(file.path, None)
         elif signature == file.signature and not must_read and not _is_elsewhere(ledger, file, place):
@@ -156,18 +173,18 @@ def _read_headers(found: Search, place: Path | None) -> dict[Path, Header]:
     paths = {*found.walk.candidates, *(file.path for file, signature in found.tracked.items() if signature)}
     paths |= {place} if place is not None and place.is_file() else set()
     partials = {disk.partial(file.path).name for file in found.tracked}
-    for path in sorted(paths - {file.path for file in (*found.present, *found.unseen)}):
+    for path in sorted(paths - {file.path for file in (*found.present, *found.unseen)}, key=str):
         try:
             header = Header() if path.name in partials else read_any(path)
         except UnlearningError as error:
-            found.unreadable |= {path: str(error)} if path.exists() else {}
+            found.unreadable |= {path: str(error)} if isinstance(error, StorageError) or path.exists() else {}
             continue
         if (address := header.ledger) is None:
             headers[path] = header
         elif address.id != ledger.id and path != place:
             # Its own ledger answers for what its own fit produced, and not for weights that it took over.
             headers[path] = Header(checksums=list(set(header.checksums) - header.trained) if header.record else [])
-        elif path == place or (home := place_of(address, path)) in (None, ledger.path):
+        elif path == place or ledger.is_shared or (home := place_of(address, path)) in (None, ledger.path):
             ledger.refuse_if_behind(address, path)
             headers[path] = header
         elif home and home.is_relative_to(found.settings.folder or ledger.path.parent):
@@ -178,34 +195,43 @@ def _read_headers(found: Search, place: Path | None) -> dict[Path, Header]:
 
 def _signatures(ledger: Ledger) -> dict[File, str | None]:
     """The signature of what lies in each tracked file's place: "" for nothing, and None where it cannot be seen."""
+    unreachable = set()
 
     @cache
     def look(path: Path, kind: str) -> str | None:
+        if path.parts[:3] in unreachable:
+            return None
         try:
             # The files of a retraining count once they have left its folder.
             if kind == DECLARED or disk.staging_folder(path):
                 return None if kind == DECLARED else ""
-            return _foreign_signature(path) if kind == FOREIGN else disk.signature_at(path) or ""
+            return foreign_signature(path) if kind == FOREIGN else disk.signature_at(path) or ""
+        except StorageError:
+            # Each further file of that host would take as long to fail.
+            unreachable.add(path.parts[:3])
         except OSError:
-            return None
+            pass
+        return None
 
     return {file: look(file.path, file.kind) for file in index.tracked(ledger)}
 
 
-def _foreign_signature(path: Path) -> str:
+def foreign_signature(path: Path) -> str:
     return f"{(status := path.stat()).st_size}:{status.st_mtime_ns}" if path.is_file() else ""
 
 
-def _walk(ledger: Ledger, settings: Settings, place: Path | None, tracked: dict[File, str | None]) -> Walk:
+def _walk(ledger: Ledger, settings: Settings, place: Path | None, tracked: Collection[File], stores: Stores) -> Walk:
     home = ledger.path.parent
     # A pinned ledger may lie among other projects' files.
     trees = {
-        None if settings.ledger == ledger.path else home,
+        None if settings.ledger == ledger.path or ledger.is_shared else home,
         *index.roots(ledger).values(),
+        *stores.folders,
         settings.folder,
         project_folder(place or home),
     }
     folders = {file.path.parent for file in tracked if file.kind != DECLARED and not disk.staging_folder(file.path)}
+    folders |= index.remote_folders(ledger)
     if place is not None and place.is_dir():
         trees.add(place)
     elif place is not None:
@@ -213,7 +239,7 @@ def _walk(ledger: Ledger, settings: Settings, place: Path | None, tracked: dict[
         trees.update(copy for _, copy in _copied_folders(place, tracked))
     own = [ledger.path.with_name(ledger.path.name + end) for end in ("", "-journal", ".lock", ".runs")]
     skip = [*own, *settings.skip, *(file.path for file in index.tracked(ledger, [DATA]))]
-    return Walk([tree for tree in trees if tree is not None and tree.is_dir()], folders, skip)
+    return Walk([tree for tree in trees if tree and (is_remote(tree) or tree.is_dir())], folders, skip)
 
 
 def _copied_folders(place: Path, tracked: Collection[File]) -> Iterator[tuple[Path, Path]]:
@@ -231,7 +257,7 @@ def _copied_folders(place: Path, tracked: Collection[File]) -> Iterator[tuple[Pa
 
 def _is_elsewhere(ledger: Ledger, file: File, place: Path | None) -> bool:
     """Whether the ledger is a copy, and a file outside its folder still answers to the original."""
-    if file.path == place or file.path.is_relative_to(ledger.path.parent) or file.kind == FOREIGN:
+    if ledger.is_shared or file.path == place or file.path.is_relative_to(ledger.path.parent) or file.kind == FOREIGN:
         return False
     with contextlib.suppress(UnlearningError):
         address = read_any(file.path).ledger
@@ -247,15 +273,28 @@ def _identify(found: Search, headers: dict[Path, Header], place: Path | None, ad
             others[path] = header
         else:
             found.present.append(file)
+            # Another program may have saved an export's weights beside it.
+            for side in _side_files(path, header):
+                found.present.append(dataclasses.replace(file, path=side, signature=foreign_signature(side)))
     # Only now are the weights of all the library's own files known.
     for path, header in others.items():
         found.present += _holders(found.ledger, path, header)
+
+    # What another machine has entered may lie there still, unless its run's later file stands in that very place.
+    here = {(file.path, file.run) for file in (*found.present, *found.unseen)}
+    afar = (file for file in index.of_other_machines(found.ledger) if not disk.staging_folder(file.path))
+    found.unseen += [file for file in afar if file in found.tracked and (file.path, file.run) not in here]
 
     accounted = {file.path for file in (*found.present, *found.unseen)}
     moved = {file.signature for file in found.present if file not in found.tracked}
     lost = [file for file in found.tracked if file.path not in accounted and file.signature not in moved]
     latest = {file.path: file for file in lost if file.kind != FOREIGN and not disk.staging_folder(file.path)}
     found.missing = list(latest.values())
+
+
+def _side_files(path: Path, header: Header) -> list[Path]:
+    named = {joined(path.parent, span.beside) for span in header.spans if span.beside}
+    return [side for side in named if side.is_file()]
 
 
 def _own_file(found: Search, path: Path, header: Header, standing: set[Path], adopts: bool) -> File | None:
@@ -285,9 +324,10 @@ def _own_file(found: Search, path: Path, header: Header, standing: set[Path], ad
         file = File(path, header.signature, *described, is_top_k, header.weights_only, is_copy=not before)
     # Older formats kept no signature of a file that had been replaced, so one that they wrote is taken at its word.
     is_unchanged = bool(twins) or ((adopts or header.format < FORMAT) and not header.is_rewritten)
-    if is_unchanged and not (file.is_copy and _HASH.search(path.name)):
+    is_in_store = not before and any(map(path.is_relative_to, found.stores.folders))
+    if is_unchanged and not (is_in_store or is_old_version(path) or (file.is_copy and _HASH.search(path.name))):
         return file
-    return dataclasses.replace(file, kind=FOREIGN, signature=_foreign_signature(path), is_copy=True)
+    return dataclasses.replace(file, kind=FOREIGN, signature=foreign_signature(path), is_copy=True)
 
 
 def _holders(ledger: Ledger, path: Path, header: Header) -> list[File]:
@@ -299,12 +339,12 @@ def _holders(ledger: Ledger, path: Path, header: Header) -> list[File]:
 
     checksums = {path: list(header.checksums)}
     for span in (span for span in header.spans if is_known_size(span.size)):
-        place = index.joined(path.parent, span.beside or path.name)
+        place = joined(path.parent, span.beside or path.name)
         with contextlib.suppress(OSError), place.open("rb") as file:
             file.seek(span.start)
             checksums.setdefault(place, []).append(disk.read_checksum(file, span.size))
     return [
-        File(place, _foreign_signature(place), run, 0, core, FOREIGN, is_copy=True)
+        File(place, foreign_signature(place), run, 0, core, FOREIGN, is_copy=True)
         for place, listed in checksums.items()
         for run, core in index.producers(ledger, listed)
     ]

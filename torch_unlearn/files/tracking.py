@@ -15,6 +15,7 @@ from torch_unlearn.ledger.cores import Dataset, Mask, Table
 from torch_unlearn.ledger.erased import Verdict, judge
 from torch_unlearn.ledger.index import File
 from torch_unlearn.ledger.ledger import Digests, Ledger
+from torch_unlearn.places import relative
 
 # How a command is given the model's code.
 WITH_CODE = "--config CONFIG (or --build FILE.py:FUNCTION)"
@@ -96,7 +97,7 @@ def refuse_stale(ledger: Ledger, record: RunRecord, path: Path | None = None) ->
 
 def addressed(ledger: Ledger, record: RunRecord, path: Path) -> RunRecord:
     """The record as a file at `path` holds it."""
-    address = dataclasses.replace(ledger.address(), relative=index.relative(ledger.path, path.parent))
+    address = dataclasses.replace(ledger.address(), relative=relative(ledger.path, path.parent))
     return dataclasses.replace(record, ledger=address)
 
 
@@ -123,7 +124,7 @@ def write(
     try:
         disk.write(path, content, private, enter)
     except Exception:
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError, UnlearningError):
             index.untrack(ledger, [file] if disk.signature_at(path) != file.signature else [])
         raise
     return file

@@ -3,13 +3,17 @@
 import contextlib
 import os
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
-from torch_unlearn.errors import UnlearningError
-from torch_unlearn.files.disk import STAGING
+from torch_unlearn.errors import StorageError, UnlearningError
+from torch_unlearn.files.disk import STAGING, staging_folder
 from torch_unlearn.files.headers import FIRST_BYTES, container, read_any
 from torch_unlearn.ledger.ledger import Address
+from torch_unlearn.places import Remote, as_path
 
+_READS_AT_ONCE = 16
 _TO_PEEK = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
 
 
@@ -19,7 +23,7 @@ class Walk:
     Args:
         trees: Folders to look through with all that is below them.
         folders: Folders to look into.
-        skip: Folders and files to leave out.
+        skip: Folders and files to leave out. Any of these may be remote.
 
     Attributes:
         count: How many files were looked at.
@@ -31,18 +35,18 @@ class Walk:
     """
 
     def __init__(self, trees: Sequence[Path] = (), folders: Iterable[Path] = (), skip: Collection[Path] = ()) -> None:
-        self.trees, self.count = trees, 0
+        self.trees, self.folders, self.count = trees, list(folders), 0
         self.candidates: set[Path] = set()
         self.links: dict[Path, Path] = {}
         self.unfinished: list[Path] = []
         self.denied: dict[Path, str] = {}
         self.skipped: set[Path] = set()
         self._skip, self._seen, self._in_use = set(map(str, skip)), set[str](), _open_files() if trees else {}
-        waiting = [os.path.realpath(tree) for tree in trees]
+        waiting = [str(tree.resolve()) for tree in trees]
         while waiting:
             waiting += self._look(waiting.pop())
-        for folder in folders:
-            self._look(os.path.realpath(folder))
+        for folder in self.folders:
+            self._look(str(folder.resolve()))
 
     def _look(self, folder: str) -> list[str]:
         """Note what a folder holds, and return its subfolders."""
@@ -50,11 +54,43 @@ class Walk:
         if folder in self._seen or folder == os.path.dirname(folder):  # noqa: PTH120
             return below
         self._seen.add(folder)
+        if isinstance(remote := as_path(folder), Remote):
+            return self._look_remote(remote)
         with self._noting(folder), os.scandir(folder) as entries:
             for entry in entries:
                 with self._noting(entry.path):
                     below += self._look_at(entry)
         return below
+
+    def _look_remote(self, folder: Any) -> list[str]:
+        if skipped := {place for place in (folder, *folder.parents) if str(place) in self._skip}:
+            self.skipped |= skipped
+            return []
+        try:
+            sizes, below = folder.listing()
+        except StorageError as error:
+            self.denied[folder] = str(error)
+            return []
+        self.skipped |= {path for path in sizes if str(path) in self._skip}
+        # A retraining's files count once they have left its folder, but the bucket may keep versions of them there.
+        files = [path for path in sizes if path not in self.skipped and not staging_folder(path)]
+        self.count += len(files)
+        self.unfinished += [path for path in files if _is_partial(path.name)]
+        with ThreadPoolExecutor(_READS_AT_ONCE) as pool:
+            list(pool.map(self._look_at_remote, [path for path in files if sizes[path] >= FIRST_BYTES]))
+        for staging in (path for path in below if path.name.startswith(STAGING)):
+            self.unfinished.append(staging)
+            self._look(str(staging))
+        return list(map(str, below))
+
+    def _look_at_remote(self, path: Any) -> None:
+        try:
+            if container(path.call("cat_file", start=0, end=FIRST_BYTES)):
+                self.candidates.add(path)
+        except FileNotFoundError:
+            pass
+        except StorageError as error:
+            self.denied[path] = str(error)
 
     def _look_at(self, entry: os.DirEntry[str]) -> list[str]:
         path = os.path.realpath(entry.path) if entry.is_symlink() else entry.path
@@ -66,7 +102,7 @@ class Walk:
             return [path]
         elif entry.is_file():
             self.count += 1
-            if entry.name.startswith(".") and entry.name.endswith(".partial"):
+            if _is_partial(entry.name):
                 self.unfinished.append(Path(entry.path))
             if container(self._first_bytes(entry)):
                 self.candidates.add(Path(path))
@@ -96,10 +132,14 @@ class Walk:
 
     def addresses(self) -> Iterator[tuple[Path, Address]]:
         """The files that name a ledger."""
-        for path in sorted(self.candidates):
+        for path in sorted(self.candidates, key=str):
             with contextlib.suppress(UnlearningError):
                 if address := read_any(path).ledger:
                     yield path, address
+
+
+def _is_partial(name: str) -> bool:
+    return name.startswith(".") and name.endswith(".partial")
 
 
 def _open_files() -> dict[int, int]:

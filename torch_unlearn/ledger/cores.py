@@ -13,8 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from torch_unlearn.core.ids import Id
-from torch_unlearn.ledger.database import pack, unpack
 from torch_unlearn.ledger.ledger import Digests, Ledger
+from torch_unlearn.ledger.schema import pack, unpack
 
 Mask = NDArray[np.bool_]
 
@@ -194,7 +194,7 @@ def enter(ledger: Ledger, key: str, table: Table, size: int, selected: int) -> N
 def _enter_examples(ledger: Ledger, table: Table) -> Digests:
     known = {tuple(row): number for number, *row in examples(ledger, id=table.rows[:, ID]).tolist()}
     rows = list(map(tuple, table.rows.tolist()))
-    first = ledger.column("SELECT IFNULL(MAX(number), 0) + 1 FROM examples")[0]
+    first = ledger.column("SELECT COALESCE(MAX(number), 0) + 1 FROM examples")[0]
     new = {row: number for number, row in enumerate(dict.fromkeys(row for row in rows if row not in known), first)}
     ledger.change_each("INSERT INTO examples VALUES (?, ?, ?, ?, ?)", [(number, *row) for row, number in new.items()])
     numbers = np.array([known.get(row) or new[row] for row in rows], np.int64)

@@ -2,14 +2,16 @@
 
 import dataclasses
 import os
+import socket
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from torch_unlearn.ledger.database import pack, unpack
 from torch_unlearn.ledger.ledger import Digests, Ledger
+from torch_unlearn.ledger.schema import pack, unpack
+from torch_unlearn.places import is_remote, joined, relative
 
 PROBE, NETWORK, EXPORT = "probe", "network", "export"
 # Another program's file with a model's weights, and a copy that lies where the library cannot look.
@@ -17,6 +19,8 @@ FOREIGN, DECLARED = "foreign", "declared"
 MODELS = (PROBE, NETWORK, EXPORT, FOREIGN, DECLARED)
 # A saved config or an audit that has names in it, and the folder of a dataset.
 DOCUMENT, DATA = "document", "data"
+# An MLflow store that a run has logged to. Its signature is its URI.
+STORE = "store"
 
 
 @dataclass(frozen=True)
@@ -42,26 +46,16 @@ class File:
     is_old: bool = False
 
     def __str__(self) -> str:
-        return self.signature if self.kind == DECLARED else str(self.path)
+        return self.signature if self.kind in (DECLARED, STORE) else str(self.path)
 
     @property
     def is_checkpoint(self) -> bool:
         return self.kind in (PROBE, NETWORK)
 
 
-def relative(path: Path, folder: Path) -> str:
-    """The way from a folder to a path, or the path itself if it is on another drive."""
-    return os.path.relpath(path, folder).replace(os.sep, "/") if path.anchor == folder.anchor else str(path)
-
-
-def joined(folder: Path, way: str) -> Path:
-    """The inverse of `relative`."""
-    return Path(os.path.normpath(folder / way))
-
-
 def stored_name(ledger: Ledger, file: File) -> str:
     """A file's name in the ledger. Being relative, it follows a project that is moved or copied."""
-    return f"{DECLARED}:{file}" if file.kind == DECLARED else relative(file.path, ledger.path.parent)
+    return f"{file.kind}:{file}" if file.kind in (DECLARED, STORE) else relative(file.path, ledger.path.parent)
 
 
 def _files(ledger: Ledger, condition: str, value: object) -> list[File]:
@@ -69,7 +63,8 @@ def _files(ledger: Ledger, condition: str, value: object) -> list[File]:
     for name, absolute, _, *rest in ledger.query(f"SELECT * FROM files WHERE {condition} ORDER BY rowid", value):
         path = joined(ledger.path.parent, name)
         # The ledger may have moved without the file.
-        has_stayed = str(path) != absolute and not os.path.lexists(path) and os.path.lexists(absolute)
+        may_have_stayed = not ledger.is_shared and str(path) != absolute
+        has_stayed = may_have_stayed and not os.path.lexists(path) and os.path.lexists(absolute)
         found.append(File(Path(absolute) if has_stayed else path, *rest))
     return found
 
@@ -77,6 +72,22 @@ def _files(ledger: Ledger, condition: str, value: object) -> list[File]:
 def tracked(ledger: Ledger, kinds: Sequence[str] = MODELS) -> list[File]:
     """The files that should be there."""
     return _files(ledger, "is_current AND kind IN ?", list(kinds))
+
+
+def ever_tracked(ledger: Ledger) -> list[File]:
+    return _files(ledger, "kind IN ?", list(MODELS))
+
+
+def of_other_machines(ledger: Ledger) -> list[File]:
+    """The files that should be on the disk of another machine, which shares the ledger."""
+    files = _files(ledger, "is_current AND absolute != ?", socket.gethostname()) if ledger.is_shared else []
+    return [file for file in files if not is_remote(file.path) and file.kind in MODELS]
+
+
+def remote_folders(ledger: Ledger) -> set[Path]:
+    """Wherever the library has ever written a remote model, as a bucket may keep what was deleted."""
+    files = _files(ledger, "path LIKE '%://%' AND kind IN ?", [PROBE, NETWORK, EXPORT])
+    return {file.path.parent for file in files}
 
 
 def with_signature(ledger: Ledger, signature: str) -> list[File]:
@@ -93,15 +104,20 @@ def is_tracked(ledger: Ledger, path: Path) -> bool:
 
 
 def track(ledger: Ledger, file: File) -> None:
-    row = (stored_name(ledger, file), str(file.path), True, *dataclasses.astuple(file)[1:])
+    # A shared ledger has whole paths, and needs to know on which machine they hold.
+    name, where = stored_name(ledger, file), socket.gethostname() if ledger.is_shared else str(file.path)
     with ledger.transaction():
-        ledger.change("REPLACE INTO files VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", *row)
-        ledger.change("INSERT OR IGNORE INTO runs VALUES (?, ?, NULL, NULL)", file.run, file.generation)
+        ledger.change(
+            "DELETE FROM files WHERE path = ? AND signature = ? AND core = ?", name, file.signature, file.core
+        )
+        row = name, where, *dataclasses.astuple(file)[1:]
+        ledger.change("INSERT INTO files VALUES (?, ?, TRUE, ?, ?, ?, ?, ?, ?, ?, ?, ?)", *row)
+        ledger.change("INSERT INTO runs VALUES (?, ?, NULL, NULL) ON CONFLICT DO NOTHING", file.run, file.generation)
 
 
 def untrack(ledger: Ledger, files: Iterable[File]) -> None:
     """Stop expecting some files. Their signatures stay, by which a copy is known as the library's own work."""
-    statement = "UPDATE files SET is_current = 0 WHERE signature = ? AND core = ? AND (path = ? OR absolute = ?)"
+    statement = "UPDATE files SET is_current = FALSE WHERE signature = ? AND core = ? AND (path = ? OR absolute = ?)"
     ledger.change_each(statement, [(f.signature, f.core, stored_name(ledger, f), str(f.path)) for f in files])
 
 
@@ -111,23 +127,25 @@ def rename_core(ledger: Ledger, old: str, new: str) -> None:
 
 def next_generation(ledger: Ledger, run: str, root: Path, after: int) -> int:
     """Enter a generation of a run that is later than `after` and than any so far."""
-    ledger.change(
-        "INSERT INTO runs VALUES (?1, ?2 + 1, ?3, NULL) "
-        "ON CONFLICT (id) DO UPDATE SET generation = MAX(generation, ?2) + 1, root = IFNULL(root, ?3)",
-        *(run, after, relative(root, ledger.path.parent)),
-    )
-    return int(ledger.column("SELECT generation FROM runs WHERE id = ?", run)[0])
+    with ledger.transaction():
+        generation: int = max([after, *ledger.column("SELECT generation FROM runs WHERE id = ?", run)]) + 1
+        ledger.change(
+            "INSERT INTO runs VALUES (?1, ?2, ?3, NULL) "
+            "ON CONFLICT (id) DO UPDATE SET generation = ?2, root = COALESCE(runs.root, ?3)",
+            *(run, generation, relative(root, ledger.path.parent)),
+        )
+    return generation
 
 
 def roots(ledger: Ledger) -> dict[str, Path]:
     """The Trainer's root folder for each run, oldest first, where that is known."""
-    rows = ledger.query("SELECT id, root FROM runs WHERE root NOT NULL ORDER BY rowid")
+    rows = ledger.query("SELECT id, root FROM runs WHERE root IS NOT NULL ORDER BY rowid")
     return {run: joined(ledger.path.parent, root) for run, root in rows}
 
 
 def class_digests(ledger: Ledger, run: str) -> Digests:
     """The digests of a run's class names by number, which outlast the names. A vacant number has 0."""
-    found = ledger.column("SELECT classes FROM runs WHERE id = ? AND classes NOT NULL", run)
+    found = ledger.column("SELECT classes FROM runs WHERE id = ? AND classes IS NOT NULL", run)
     return unpack(found[0]) if found else np.zeros(0, np.int64)
 
 
@@ -142,7 +160,7 @@ def save_classes(ledger: Ledger, run: str, names: Sequence[str | None]) -> None:
 
 def note_trained(ledger: Ledger, digests: Iterable[int]) -> None:
     """Enter the digests of weights that a fit produced, from which no other may start."""
-    ledger.change_each("INSERT OR IGNORE INTO trained VALUES (?)", [(digest,) for digest in digests])
+    ledger.change_each("INSERT INTO trained VALUES (?) ON CONFLICT DO NOTHING", [(digest,) for digest in digests])
 
 
 def trained_among(ledger: Ledger, digests: Iterable[int]) -> set[int]:
@@ -151,7 +169,8 @@ def trained_among(ledger: Ledger, digests: Iterable[int]) -> set[int]:
 
 def note_checksums(ledger: Ledger, core: str, checksums: Iterable[int], is_latest: bool = True) -> None:
     """Enter the checksums of what a core has produced. What a later core produces again owes nothing to the first."""
-    statement = f"INSERT OR {'REPLACE' if is_latest else 'IGNORE'} INTO checksums VALUES (?, ?)"
+    otherwise = "UPDATE SET core = excluded.core" if is_latest else "NOTHING"
+    statement = f"INSERT INTO checksums VALUES (?, ?) ON CONFLICT (checksum) DO {otherwise}"
     ledger.change_each(statement, [(checksum, core) for checksum in checksums])
 
 
@@ -168,9 +187,20 @@ def producers(ledger: Ledger, checksums: Iterable[int]) -> list[tuple[str, str]]
     )
 
 
+def make_paths_whole(ledger: Ledger, folder: Path) -> None:
+    """Give a ledger that has come to a server from a file in `folder` the names that a shared one has."""
+    for table, column in (("files", "path"), ("holders", "path"), ("runs", "root")):
+        names = ledger.column(f"SELECT DISTINCT {column} FROM {table} WHERE {column} IS NOT NULL")
+        names = [name for name in names if not name.startswith((f"{DECLARED}:", f"{STORE}:"))]
+        statement = f"UPDATE {table} SET {column} = ? WHERE {column} = ?"
+        ledger.change_each(statement, [(str(joined(folder, name)), name) for name in names])
+    ledger.change("UPDATE files SET absolute = ?", socket.gethostname())
+
+
 def save_holders(ledger: Ledger, rows: Iterable[tuple[int, str, str | None, str | None]]) -> None:
     """Enter for some names a file that held them, what became of it and when. One that still does has neither."""
-    ledger.change_each("REPLACE INTO holders VALUES (?, ?, ?, ?)", rows)
+    otherwise = "UPDATE SET became = excluded.became, time = excluded.time"
+    ledger.change_each(f"INSERT INTO holders VALUES (?, ?, ?, ?) ON CONFLICT (name, path) DO {otherwise}", rows)
 
 
 def waiting_holders(ledger: Ledger) -> dict[tuple[int, str], int]:
@@ -182,8 +212,10 @@ def waiting_holders(ledger: Ledger) -> dict[tuple[int, str], int]:
 
 
 def move_holder(ledger: Ledger, old: File, new: File) -> None:
-    statement = "UPDATE OR REPLACE holders SET path = ? WHERE path = ? AND became IS NULL"
-    ledger.change(statement, stored_name(ledger, new), stored_name(ledger, old))
+    statement = "DELETE FROM holders WHERE path = ? AND became IS NULL RETURNING name"
+    with ledger.transaction():
+        names = ledger.column(statement, stored_name(ledger, old))
+        save_holders(ledger, [(name, stored_name(ledger, new), None, None) for name in names])
 
 
 def holders(ledger: Ledger, names: list[int]) -> list[tuple[int, str, str | None, str | None]]:

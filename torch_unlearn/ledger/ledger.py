@@ -15,7 +15,8 @@ from numpy.typing import NDArray
 
 from torch_unlearn.core.ids import Id, encode, loose_form, mix
 from torch_unlearn.errors import UnlearningError
-from torch_unlearn.ledger.database import CONTENT_COLUMNS, NAME_COLUMNS, Database
+from torch_unlearn.ledger.database import Database
+from torch_unlearn.ledger.schema import CONTENT_COLUMNS, NAME_COLUMNS
 
 # Positive numbers of 63 bits. 0 stands for "none", and a negative content for "only its fingerprint is known".
 Digests = NDArray[np.int64]
@@ -169,9 +170,10 @@ class Ledger(Database):
     def add_request(self, action: str, dataset: str, number: int | None = None) -> tuple[int, str]:
         """Enter a request that is not done yet, and return its number and its time."""
         with self.transaction():
+            number = number or self.address().request + 1
             row = (number, os.urandom(8).hex(), time := clock(), action, dataset)
             self.change("INSERT INTO requests VALUES (?, ?, ?, ?, ?, '{}', NULL)", *row)
-            return self.address().request, time
+            return number, time
 
     def mark_done(self, numbers: Iterable[int], undone: Iterable[int] = ()) -> None:
         """Enter that some requests are done now, and that others are not, as a stale file has come back."""
@@ -184,7 +186,7 @@ class Ledger(Database):
 
     def pending(self) -> list[tuple[int, str, str]]:
         """The number, the action and the dataset of each request that is not done."""
-        return self.query("SELECT number, action, dataset FROM requests WHERE done IS NULL")
+        return self.query("SELECT number, action, dataset FROM requests WHERE done IS NULL ORDER BY number")
 
     def requests(self, numbers: Iterable[int] | None = None) -> list[dict[str, Any]]:
         """Some requests, or all, as plain data, oldest first. `dataset` is the key of the one that it was sent to."""
@@ -193,9 +195,9 @@ class Ledger(Database):
         rows = self.query(statement) if numbers is None else self.query(f"{statement} AND number IN ?", [*numbers])
         return [dict(zip(fields, row, strict=False)) | json.loads(row[-1]) for row in sorted(rows)]
 
-    def references(self) -> list[tuple[int, str]]:
-        """Each request's number with each of its references."""
-        return self.query("SELECT DISTINCT request, reference FROM names WHERE reference NOT NULL ORDER BY number")
+    def tickets(self) -> list[tuple[int, str | None]]:
+        """Each request's number with each of its references, and with None if a name has none."""
+        return self.query("SELECT request, reference FROM names GROUP BY request, reference ORDER BY MIN(number)")
 
     def add_names(self, request: int, kind: str, digests: Digests, references: Iterable[str | None]) -> range:
         """Enter the names of a request, and return their numbers."""
@@ -206,8 +208,8 @@ class Ledger(Database):
         self.change_each(statement, ((number, request, kind, digest, text) for number, digest, text in rows))
         return numbers
 
-    def names(self, column: str, values: Digests | list[int]) -> list[Name]:
-        """The names that have one of some values as their "number" or their "digest"."""
+    def names(self, column: str, values: Digests | list[Any]) -> list[Name]:
+        """The names that have one of some values in a column."""
         return [Name(*row) for row in self.query(f"SELECT * FROM names WHERE {column} IN ?", values)]
 
     def readmit(self, names: Iterable[int], request: int) -> None:
@@ -218,7 +220,7 @@ class Ledger(Database):
 
     def _count(self, table: str) -> int:
         """The number of rows in a table that loses none."""
-        return self.column(f"SELECT MAX(rowid) FROM {table}")[0] or 0
+        return self.column(f"SELECT MAX({'number' if table == 'names' else 'rowid'}) FROM {table}")[0] or 0
 
     def erased_subjects(self, digests: Digests | None = None, after: int = 0) -> list[Name]:
         """The erased subjects, of those in the requests `after` one. All that have one of `digests` are among them."""
@@ -259,4 +261,4 @@ class Ledger(Database):
     def mark_read(self, examples: Iterable[Erased]) -> None:
         """Enter that the ids of some erased examples have been looked up."""
         rows = ((example.name, example.id, example.near) for example in examples)
-        self.change_each("UPDATE erased SET is_read = 1 WHERE +name = ? AND (id = ? OR near = ?)", rows)
+        self.change_each("UPDATE erased SET is_read = TRUE WHERE +name = ? AND (id = ? OR near = ?)", rows)

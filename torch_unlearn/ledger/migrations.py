@@ -1,4 +1,4 @@
-"""Opening a ledger of any format. An older one becomes one of today's in one transaction.
+"""Opening a ledger of any format, and moving one. An older one becomes one of today's in one transaction.
 
 Formats 1 and 2 keyed each digest with its dataset's name, and a digest cannot be turned back. So they are carried
 over as they are, and `Ledger.digest` translates each when its name next comes by.
@@ -14,8 +14,10 @@ import numpy as np
 from torch_unlearn.errors import UnlearningError
 from torch_unlearn.ledger import cores, index
 from torch_unlearn.ledger.cores import CONTENT, ID, NEAR, SUBJECT, Dataset, Table
-from torch_unlearn.ledger.database import APPLICATION, TABLES, VERSION, pack
 from torch_unlearn.ledger.ledger import Digests, Erased, Ledger
+from torch_unlearn.ledger.postgres import Postgres
+from torch_unlearn.ledger.schema import NAMES, TABLES, VERSION, copy_rows, pack
+from torch_unlearn.ledger.sqlite import MOVED
 
 # Format 2 kept what was erased as marks, each with a digest that stood for the name behind it, and one of these kinds.
 _MARK = np.dtype([("digest", "<u8"), ("cause", "<u8"), ("kind", "u1")])
@@ -23,11 +25,11 @@ _ID, _UNREAD_ID, _SUBJECT, _UNREAD_SUBJECT, _CONTENT, _NEAR, _COPY, _LIFTED = 1,
 
 
 def open_ledger(path: Path) -> Ledger:
-    """The ledger in a file that exists."""
+    """The ledger in a file that exists, or on a server that the user has named."""
     ledger = Ledger(path)
     with ledger.connected():
         is_old = _version(ledger) < VERSION
-        if not os.access(path, os.W_OK) and (is_old or ledger.column("SELECT old_names FROM ledger") != ["[]"]):
+        if (is_old or ledger.column("SELECT old_names FROM ledger") != ["[]"]) and not ledger.engine.is_writable():
             # Even to read the digests of an older format is to write their translations.
             ledger = ledger.scratch()
         if is_old:
@@ -37,14 +39,44 @@ def open_ledger(path: Path) -> Ledger:
     return ledger
 
 
+def move_ledger(ledger: Ledger, url: Path) -> None:
+    """Copy a file's ledger to a server. The file then takes no entry, and leads whoever opens it to the server."""
+    server = Ledger(url)
+    with ledger.lock(), ledger.transaction():
+        if ledger.busy_runs():
+            raise UnlearningError("A run is being retrained. Nothing was changed: move the ledger when that has ended.")
+        with server.transaction():
+            if server.engine.version() is None:
+                Postgres(url).make_tables()
+            elif server.column("SELECT id FROM ledger") == [ledger.id]:
+                # An earlier move was cut short before the file was closed.
+                ledger.refuse_if_behind(server.address(), url)
+            elif server.query("SELECT 1 FROM requests UNION ALL SELECT 1 FROM runs LIMIT 1"):
+                raise UnlearningError(f"{url} has another ledger, which is in use. Choose another database.")
+            for table in NAMES:
+                server.query(f"DELETE FROM {table}")
+            copy_rows(ledger.engine, server.engine)
+            index.make_paths_whole(server, ledger.path.parent)
+        ledger.query("CREATE TABLE moved AS SELECT ? AS url", str(url))
+        ledger.query(f"PRAGMA user_version = {MOVED}")
+        # A process that has the file open must not go on with it either.
+        refusal = "SELECT RAISE(ABORT, 'it has moved to a server, so this process must start again')"
+        for table in NAMES:
+            ledger.query(f"CREATE TRIGGER {table}_moved BEFORE INSERT ON {table} BEGIN {refusal}; END")
+
+
 def _version(ledger: Ledger) -> int:
-    if ledger.column("PRAGMA application_id") != [APPLICATION]:
+    if (version := ledger.engine.version()) is None and ledger.is_shared:
+        raise UnlearningError(
+            f"There is no ledger in {ledger.path}. Check the database's name. A first one is made by `torch-unlearn "
+            "init --ledger`, and a lost one by `torch-unlearn recover` on a checkpoint."
+        )
+    if version is None:
         raise UnlearningError(
             f"{ledger.path} is empty or is not a torch_unlearn ledger, so earlier erasures are unknown. Restore the "
             "ledger from a backup, or choose another path with `ledger`. If it is lost, remove this file and "
             "run `torch-unlearn recover` on a checkpoint."
         )
-    version: int = ledger.column("PRAGMA user_version")[0]
     if version > VERSION:
         raise UnlearningError(
             f"The ledger {ledger.path} has format version {version}, and this torch_unlearn reads versions up to "

@@ -10,7 +10,7 @@ from typing import Any
 
 import lightning
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
-from lightning.pytorch.loggers import Logger, TensorBoardLogger
+from lightning.pytorch.loggers import Logger, MLFlowLogger, TensorBoardLogger
 from lightning.pytorch.utilities.compile import from_compiled
 
 from torch_unlearn.errors import UnlearningError
@@ -165,8 +165,15 @@ def before_transfer(model: LightningModule, batch: Any) -> Any:
     return _get(model, "_on_before_batch_transfer")(batch)
 
 
+def tracking_uris(trainer: Trainer) -> list[str]:
+    """The MLflow stores that a Trainer logs to."""
+    return [_get(logger, "_tracking_uri") for logger in trainer.loggers if isinstance(logger, MLFlowLogger)]
+
+
 def may_copy_checkpoints(logger: Logger) -> bool:
-    """Whether a logger is told of each checkpoint, and is not known to leave it alone."""
+    """Whether a logger may copy each checkpoint to where no search finds it."""
+    if isinstance(logger, MLFlowLogger):
+        return False
     if type(logger).after_save_checkpoint in (Logger.after_save_checkpoint, TensorBoardLogger.after_save_checkpoint):
         return False
     switches = [getattr(logger, name) for name in _UPLOAD_SWITCHES if hasattr(logger, name)]

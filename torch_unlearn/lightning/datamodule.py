@@ -1,7 +1,6 @@
 """The DataModule that wraps a dataset and takes requests, and the plugin that its checkpoints pass through."""
 
 import copy
-import os
 import warnings
 from collections.abc import Callable
 from functools import partial
@@ -36,6 +35,7 @@ from torch_unlearn.lightning.network_run import NetworkRun
 from torch_unlearn.lightning.outputs import TrackedIO, as_saved
 from torch_unlearn.lightning.probe_run import ProbeRun
 from torch_unlearn.lightning.run import Run, State
+from torch_unlearn.places import is_server
 from torch_unlearn.requests.recording import readmit
 from torch_unlearn.requests.request import Names, Reference
 
@@ -66,7 +66,7 @@ class UnlearningDataModule(LightningDataModule):
             `val_subjects` and `test_subjects`.
         train_transform: Applied to inputs in training only, under random state seeded by (seed, id, epoch).
         name: The dataset's name. Runs with the same name have the same ids, on your word.
-        ledger: The ledger's path, in a folder that exists. By default the project's.
+        ledger: The ledger's path, in a folder that exists, or its postgresql:// URL. By default the project's.
         classes: Class names by number. By default in alphabetical order.
         input_key: Where a row has its input, if not in the usual place: a key of a dict, a place in a tuple, or
             columns of a DataFrame. Likewise `label_key`, which may name a class that stands beside another target.
@@ -416,7 +416,7 @@ class GuardedIO(TrackedIO):
     def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: bool | None = None) -> dict[str, Any]:
         path, run, model = disk.locate(path), self._run(), self.trainer.lightning_module
         path = (replayed := run and run.replayed_file(path)) or path.resolve()
-        checkpoint = torch.load(path, "cpu", weights_only=False) if weights_only is False else checkpoints.load(path)
+        checkpoint = checkpoints.load(path, may_run_code=weights_only is False)
         if replayed or (KEY not in checkpoint and run is None):
             return dict(checkpoint)
         check_kind(model, record := RunRecord.of(checkpoint, path), path)
@@ -437,7 +437,7 @@ class GuardedIO(TrackedIO):
         sets = self.sets
         if self.trainer.is_global_zero:
             chosen = sets.found_ledger.path if sets.found_ledger else sets.ledger
-            if chosen is not None and not Path(chosen).expanduser().exists():
+            if chosen is not None and not is_server(chosen) and not Path(chosen).expanduser().exists():
                 return None
             if (ledger := find_ledger(record.ledger, path, chosen)) is not None:
                 sets.found_ledger = sets.found_ledger or ledger
@@ -450,6 +450,6 @@ class GuardedIO(TrackedIO):
                 raise lost(record.ledger, path)
             return
         tracking.refuse_stale(ledger, record, path)
-        if os.access(ledger.path, os.W_OK):
+        if ledger.engine.is_writable() and not ledger.is_scratch:
             with locked_search(ledger, path, Walk()):
                 pass

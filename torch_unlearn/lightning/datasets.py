@@ -22,11 +22,12 @@ from torch_unlearn.data.rows import check_dataset
 from torch_unlearn.data.source import Source, default_name, unchanged
 from torch_unlearn.errors import UnlearningError
 from torch_unlearn.files import disk, tracking
-from torch_unlearn.files.project import ledger_for_run
+from torch_unlearn.files.project import ledger_for_run, ledger_path
 from torch_unlearn.files.record import RunRecord
 from torch_unlearn.ledger.cores import Dataset
 from torch_unlearn.ledger.ledger import Ledger
 from torch_unlearn.lightning.outputs import output_folders
+from torch_unlearn.places import is_server
 from torch_unlearn.requests.screening import Screening
 
 WORKER_OPTIONS = ("worker_init_fn", "multiprocessing_context", "prefetch_factor", "timeout")
@@ -88,6 +89,9 @@ class Datasets:
     latest_run: Any = None
 
     def __post_init__(self) -> None:
+        if self.ledger is not None and is_server(self.ledger):
+            # From here on it has no password.
+            self.ledger = ledger_path(self.ledger)
         check_count(self.batch_size, "batch_size")
         check_count(self.num_workers, "num_workers", least=0)
         if self.per_class is not None:

@@ -41,6 +41,9 @@ def small_cnn(channels: int) -> nn.Sequential:
 class ImageClassifier(CheckedModule):
     """A backbone and a linear layer, trained with AdamW on a one-cycle schedule. It logs `val_acc` and `test_acc`.
 
+    For the small CNN on a 25% core, over 11 epochs, `lr=5e-3, weight_decay=0.5, flip=True` suits centred images, and
+    `lr=5e-3, weight_decay=0.3, flip=True, shift=2` photographs.
+
     Args:
         num_classes: The number of outputs.
         backbone: Turns images into features, such as a `PretrainedEncoder` to fine-tune. By default a small CNN.

@@ -32,7 +32,7 @@ from torch_unlearn.files.checkpoints import Model
 from torch_unlearn.files.exports import OUTPUTS, Inputs, outputs_on_noise
 from torch_unlearn.files.record import BEST, LAST, NO_EXAMPLES, OTHER, Examples, Manifest, RunRecord
 from torch_unlearn.files.search import search
-from torch_unlearn.files.tensors import environment, state_digest
+from torch_unlearn.files.tensors import environment, state_digest, state_sums
 from torch_unlearn.ledger import cores, index
 from torch_unlearn.ledger.erased import judge
 from torch_unlearn.ledger.index import File
@@ -112,7 +112,7 @@ class NetworkRun(Run):
         # During a verification, the step of its checkpoint, and the digests of what the replay would have saved.
         self._watched: tuple[int, set[str]] | None = None
         self._inputs: Inputs | None = None
-        self._last_weights, self._goes_back_to_best = "", False
+        self._last_weights, self._goes_back_to_best = dict[str, int](), False
 
     def selector(self) -> Selector:
         model, sampling = self.model, sampling_of(self.trainer)
@@ -255,7 +255,7 @@ class NetworkRun(Run):
         try:
             if self.is_busy:
                 self._note_weights()
-                self._last_weights = state_digest(self.model.state_dict()) if fit.has_stepped else ""
+                self._last_weights = state_sums(self.model.state_dict()) if fit.has_stepped else {}
                 self._fit = _Fit()
         finally:
             super().on_fit_over(has_failed)
@@ -395,14 +395,14 @@ class NetworkRun(Run):
 
     def _which_weights(self, state: dict[str, Any]) -> str:
         """Whether the model, of which this is the state as saved, has the fit's last weights, its best, or others."""
-        has_last, digest = state_digest(self.model.state_dict()) == self._last_weights, state_digest(state)
+        has_last = state_sums(self.model.state_dict()) == self._last_weights
         files = [file for file in index.tracked(self.sets.own_ledger, [index.NETWORK]) if file.run == self.record.run]
         loaded, best = [file for file in files if file.path == self.loaded_from], best_path(self.trainer)
         # The best epoch may be the last one too. The file that the user has loaded then says which is meant.
         for file in loaded if has_last else loaded + files:
             with suppress(UnlearningError):
                 saved = checkpoints.open_checkpoint(file.path)
-                if state_digest(saved.checkpoint["state_dict"]) != digest:
+                if state_digest(saved.checkpoint["state_dict"]) != state_digest(state):
                     continue
                 if saved.record.weights != LAST or not file.is_top_k:
                     return saved.record.weights
@@ -513,7 +513,7 @@ class NetworkRun(Run):
         self.trainer.state.status = TrainerStatus.FINISHED
         self.model.configure_model()
         weights.rewind(self.model, self.record)
-        self._last_weights = state_digest(self.model.state_dict())
+        self._last_weights = state_sums(self.model.state_dict())
         for saver, state in zip(model_checkpoints(self.trainer), saver_states, strict=False):
             saver.best_model_path, saver.last_model_path = state["best_model_path"], state["last_model_path"]
 

@@ -2,10 +2,9 @@
 
 import dataclasses
 import logging
-import shutil
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +17,7 @@ from lightning.pytorch.profilers import PassThroughProfiler
 from lightning_utilities.core.apply_func import apply_to_collection
 
 from torch_unlearn.core.group import Group
+from torch_unlearn.errors import StorageError
 from torch_unlearn.files import checkpoints, disk
 from torch_unlearn.files.checkpoints import Model, made_plain
 from torch_unlearn.files.exports import OUTPUTS
@@ -25,6 +25,7 @@ from torch_unlearn.ledger import index
 from torch_unlearn.ledger.index import File
 from torch_unlearn.ledger.ledger import Ledger
 from torch_unlearn.lightning import _compat
+from torch_unlearn.places import as_path, is_server, without_secrets
 
 # Under Lightning's logger, so that messages appear wherever its own do.
 log = logging.getLogger("lightning.pytorch.torch_unlearn")
@@ -38,14 +39,10 @@ def model_checkpoints(trainer: Trainer) -> list[ModelCheckpoint]:
     return [callback for callback in trainer.checkpoint_callbacks if isinstance(callback, ModelCheckpoint)]
 
 
-def output_places(trainer: Trainer) -> list[str]:
-    """Where the Trainer's checkpoints go, or go below. A place may be remote."""
-    default = (trainer.logger and trainer.logger.save_dir) or trainer.default_root_dir
-    return [str(saver.dirpath or default) for saver in model_checkpoints(trainer)]
-
-
 def output_folders(trainer: Trainer) -> list[Path]:
-    return [disk.locate(place).resolve() for place in output_places(trainer)]
+    """Where the Trainer's checkpoints go, or go below."""
+    default = (trainer.logger and trainer.logger.save_dir) or trainer.default_root_dir
+    return [disk.locate(str(saver.dirpath or default)).resolve() for saver in model_checkpoints(trainer)]
 
 
 def is_top_k(trainer: Trainer, path: Path) -> bool:
@@ -61,7 +58,7 @@ def is_last(trainer: Trainer, path: Path) -> bool:
 def best_path(trainer: Trainer) -> Path | None:
     """The checkpoint that the Trainer has ranked first, if it has ranked any."""
     ranked = [saver.best_model_path for saver in model_checkpoints(trainer) if saver.monitor]
-    return next((Path(path) for path in ranked if path), None)
+    return next((as_path(path) for path in ranked if path), None)
 
 
 def saved_hyperparameters(values: Mapping[Any, Any]) -> dict[Any, Any]:
@@ -100,6 +97,23 @@ def dump(trainer: Trainer, model: LightningModule) -> dict[str, Any]:
     if trainer.lightning_module is not model:
         trainer.strategy.connect(model)
     return made_plain(as_saved(trainer, _compat.dump_checkpoint(trainer)))
+
+
+def hide_passwords(trainer: Trainer) -> None:
+    """Take a ledger's password out of the config that LightningCLI is about to save."""
+    for callback in _compat.callbacks(trainer):
+        if isinstance(callback, SaveConfigCallback):
+            without_passwords(callback.config)
+
+
+def without_passwords(config: Any) -> Any:
+    """A LightningCLI config, changed so that no URL of a PostgreSQL server in it has a password."""
+    for name, value in list(config.items()):
+        if isinstance(value, str) and is_server(value):
+            config[name] = without_secrets(value)[0]
+        elif isinstance(value, dict):
+            without_passwords(value)
+    return config
 
 
 def silence(trainer: Trainer) -> None:
@@ -173,7 +187,7 @@ class Staging:
     def _home(self, staged: Path) -> Path:
         """Where a staged file belongs: under the same name, unless a file that must stay has that."""
         if staged not in self._homes:
-            wanted = Path(*(part for part in staged.parts if part != self.name))
+            wanted = type(staged)(*(part for part in staged.parts if part != self.name))
             home, version = wanted, 0
             while staged not in self._folders and (home in self._homes.values() or not self._is_free(home)):
                 version += 1
@@ -190,7 +204,7 @@ class Staging:
             return state
 
         def move(text: str) -> str:
-            return str(self._home(Path(text))) if self.name in Path(text).parts else text
+            return str(self._home(as_path(text))) if self.name in Path(text).parts else text
 
         ranking = {move(name): score for name, score in state["best_k_models"].items()}
         return apply_to_collection(state, str, move) | {"best_k_models": ranking}
@@ -211,7 +225,7 @@ class Staging:
 
     def _move(self) -> list[Path]:
         assert self.ledger is not None
-        staged = sorted(path for folder in self._folders for path in folder.rglob("*") if not path.is_dir())
+        staged = sorted((path for folder in self._folders for path in folder.rglob("*") if not path.is_dir()), key=str)
         links = {path: self._home(path.resolve()) for path in staged if path.is_symlink()}
         for path in (path for path in staged if path not in links):
             if path in self._saved:
@@ -225,4 +239,6 @@ class Staging:
 
     def discard(self) -> None:
         for folder in self._folders if self.ledger else ():
-            shutil.rmtree(folder, ignore_errors=True)
+            # A later search clears what cannot be deleted now.
+            with suppress(OSError, StorageError):
+                disk.discard(folder)

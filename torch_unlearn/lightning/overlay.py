@@ -22,6 +22,8 @@ from typing import Any
 import safetensors.torch
 import torch
 
+from torch_unlearn.places import is_remote
+
 _LOOKS, _READS, _CHANGES, _REMOVES, _OPENS = "looks", "reads", "changes", "removes", "opens"
 # Each function, with the position and the name of each of its paths, and what it does there.
 _FUNCTIONS: tuple[tuple[Any, str, dict[tuple[int, str], str]], ...] = (
@@ -39,7 +41,7 @@ _FUNCTIONS: tuple[tuple[Any, str, dict[tuple[int, str], str]], ...] = (
     (safetensors.torch, "safe_open", {(0, "filename"): _READS}),
     (safetensors.torch, "serialize_file", {(1, "filename"): _CHANGES}),
 )
-_OWN_CODE = tuple(f"torch_unlearn.{part}" for part in ("ledger", "files", "requests", "lightning.outputs"))
+_OWN_CODE = tuple(f"torch_unlearn.{part}" for part in ("ledger", "files", "requests", "places", "lightning.outputs"))
 _HIDDEN = "A replayed fit may not read a file with the weights of an earlier one"
 
 
@@ -72,14 +74,17 @@ class Overlay:
 
     def save(self, path: Path, content: io.BytesIO) -> None:
         """Take a checkpoint that is thrown away. It stays in memory, where no crash can leave it, unless it is read."""
-        self._unwritten[path] = content
+        self._unwritten[_local(path)] = content
 
     def remove(self, path: Path) -> None:
-        self._unwritten.pop(path, None)
+        self._unwritten.pop(_local(path), None)
         self._hidden.add(path)
 
     def has_written(self, path: Path) -> Path | None:
         """Where the file lies that this replay has written under a name, if it has."""
+        if is_remote(path) and self._staging is not None:
+            return other if (other := self._elsewhere(path)).exists() else None
+        path = _local(path)
         is_written = path in self._unwritten or os.path.lexists(self._elsewhere(path))
         return Path(self._place(path, _READS)) if is_written else None
 
@@ -135,6 +140,11 @@ class Overlay:
     def _make_room(self, other: Path) -> None:
         self._scratch.mkdir(0o700, exist_ok=True)
         other.parent.mkdir(parents=True, exist_ok=True)
+
+
+def _local(path: Path) -> Path:
+    """A path or, for a URL, a local one that can stand for it."""
+    return Path(*path.parts)
 
 
 def _by_mode(mode: Any) -> str:

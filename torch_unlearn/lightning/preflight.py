@@ -20,12 +20,11 @@ from torch_unlearn.data.digests import digests
 from torch_unlearn.data.encoders import modules_of
 from torch_unlearn.data.source import Source
 from torch_unlearn.errors import UnlearningError, some
-from torch_unlearn.files import disk
 from torch_unlearn.files.checkpoints import unsafe_types
 from torch_unlearn.lightning import _compat
 from torch_unlearn.lightning.callback import SPAWN, sampling_of
 from torch_unlearn.lightning.datasets import Datasets
-from torch_unlearn.lightning.outputs import TrackedIO, model_checkpoints, output_places, saved_hyperparameters
+from torch_unlearn.lightning.outputs import TrackedIO, model_checkpoints, saved_hyperparameters
 from torch_unlearn.lightning.weights import tensors_of
 from torch_unlearn.requests.protocols import DatasetIds
 
@@ -98,9 +97,6 @@ def _of_outputs(trainer: Trainer) -> list[str]:
     problems, plugin = [], trainer.strategy.checkpoint_io
     if type(plugin) is not TorchCheckpointIO and not isinstance(plugin, TrackedIO):
         problems.append(f"{type(plugin).__name__} writes files that the ledger cannot track. Remove it.")
-    others = [getattr(callback, "ckpt_path", "") for callback in trainer.checkpoint_callbacks]
-    for place in filter(disk.is_remote, dict.fromkeys([trainer.default_root_dir, *output_places(trainer), *others])):
-        problems.append(f"{place} is remote, where files cannot be replaced atomically. Use a local folder.")
     for logger in filter(_compat.may_copy_checkpoints, trainer.loggers if model_checkpoints(trainer) else ()):
         problems.append(
             f"{type(logger).__name__} copies checkpoints, which hold the core, to where no request can reach them. "

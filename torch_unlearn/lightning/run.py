@@ -24,6 +24,7 @@ from torch_unlearn.files import checkpoints, disk, tracking
 from torch_unlearn.files.checkpoints import Model
 from torch_unlearn.files.exports import Inputs
 from torch_unlearn.files.record import LAST, NO_EXAMPLES, Manifest, RunRecord
+from torch_unlearn.files.stores import note_stores
 from torch_unlearn.ledger import index
 from torch_unlearn.ledger.cores import Mask
 from torch_unlearn.ledger.index import File
@@ -32,7 +33,7 @@ from torch_unlearn.lightning.callback import sampling_of
 from torch_unlearn.lightning.converted import core_only
 from torch_unlearn.lightning.datasets import Datasets, Given
 from torch_unlearn.lightning.guard import block, block_if_stale, unblock, watch
-from torch_unlearn.lightning.outputs import TrackedIO, dump, is_top_k, log
+from torch_unlearn.lightning.outputs import TrackedIO, dump, hide_passwords, is_top_k, log
 from torch_unlearn.lightning.selection import Candidates, Selector
 from torch_unlearn.requests.driver import Driver
 from torch_unlearn.requests.plan import Means
@@ -166,6 +167,7 @@ class Run(ABC):
     def begin(self, guard: TrackedIO) -> None:
         """Begin a first fit, for which the DataModule answers from now on."""
         sets = self.sets
+        hide_passwords(self.trainer)
         preflight.refuse(self.problems(guard))
         self._constants = preflight.constants(self.model, self._hyperparameters_of_data())
         sets.source, sets.held_out = sets.read_sources(sets.given["train"])
@@ -347,8 +349,13 @@ class Run(ABC):
 
     def on_fit_start(self) -> None:
         self.select_once()
+        self._note_stores()
         unblock(self.model)
         self._seed()
+
+    def _note_stores(self) -> None:
+        if self.writes and self.sets.found_ledger is not None:
+            note_stores(self.sets.found_ledger, self.record.run, _compat.tracking_uris(self.trainer))
 
     def on_train_start(self) -> None:
         # Lightning does not announce an epoch that is resumed in its middle.
@@ -484,6 +491,7 @@ class Run(ABC):
             raise UnlearningError(
                 "This DataModule was used for a verification, and answers for no run. Make a new one."
             )
+        self._note_stores()
         means, on_rank_zero = Means(purge, restore={record.run: self.restore}), self.group.on_rank_zero
         driver = Driver(
             sets.found_ledger, record, self.root, means, lambda: self, sets.splits, must_refit, on_rank_zero

@@ -28,8 +28,8 @@ from torch_unlearn.data.seeding import isolated
 from torch_unlearn.data.source import Source
 from torch_unlearn.errors import UnlearningError
 from torch_unlearn.files import disk
-from torch_unlearn.files.disk import PathLike
 from torch_unlearn.lightning.run import Run
+from torch_unlearn.places import PathLike
 from torch_unlearn.planning.options import BudgetPlan, Option, check_plot, draw
 from torch_unlearn.requests.screening import Screening
 
@@ -98,6 +98,9 @@ def plan_budgets(build: Build, *, plot: PathLike | None = None) -> BudgetPlan:
     """Show what a range of budgets would cost, before committing to one.
 
     The data is embedded once. No erased example is read, and no file is written but the plot.
+
+    Accuracy is on the validation set, else on the test set, else on a held-out fifth of the people. For a network it is
+    that of ridge on the selecting encoder, and a request is priced in trainings on all rows.
 
     Args:
         build: Makes a new (trainer, model, data), as for a fit.

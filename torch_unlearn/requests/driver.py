@@ -102,7 +102,7 @@ class Driver:
             return self._finish(recorded, *self._refit(refit))
 
     def _record(self, names: Names) -> Recorded:
-        if self.ledger.memory and not self.means.is_dry:
+        if self.ledger.is_scratch and not self.means.is_dry:
             raise UnlearningError(f"This user may not write to {self.ledger.path}. Nothing was changed: allow that.")
         recorded = record_names(self.ledger, self.record, self.splits, names)
         for listener in () if recorded.is_done or self.means.is_dry else LISTENERS:
@@ -231,6 +231,7 @@ class Driver:
 
                 plan, of_files = Updater(found, means, learner, checkpoint).carry_out(plan)
                 failures += of_files
+                results.note_holders(ledger, replace(plan, missing=()))
             changed = chain(results.records_of(plan.having(Action.UPDATE)), filter(None, [model]))
             receipt.redacted = redact(ledger, changed, means.is_dry)
             receipt.failure = next(map(explain, filter(None, [refit.error, *failures])), None)

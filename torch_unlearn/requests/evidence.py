@@ -12,7 +12,8 @@ from torch_unlearn.ledger import cores, index
 from torch_unlearn.ledger.erased import Ids, compare
 from torch_unlearn.ledger.index import File
 from torch_unlearn.ledger.ledger import Digests, Ledger, Name
-from torch_unlearn.requests.plan import Plan
+from torch_unlearn.places import joined
+from torch_unlearn.requests.plan import Plan, Step
 from torch_unlearn.requests.recording import of_run
 
 
@@ -29,15 +30,8 @@ def evidence(
     }
     requests = {request["request"]: request for request in ledger.requests(entries)}
     has_examples = {one.name for _, one in ledger.erased_examples(name=numbers) if one.content or kind == "subject"}
-    fates, pending = defaultdict(list), defaultdict(list)
-    for number, path, became, time in index.holders(ledger, numbers):
-        shown = path.removeprefix(f"{index.DECLARED}:")
-        shown = str(index.joined(ledger.path.parent, path)) if shown == path else shown
-        fates[number].append({"path": shown, "became": became or "pending", "time": time})
     steps = (*plan.steps, *plan.missing)
-    for step in steps:
-        for number in step.verdict.names if step.verdict else numbers:
-            pending[number].append(step.file)
+    fates, pending = fates_of(ledger, numbers), stale_files(steps, numbers)
     in_use = _in_use(ledger, [step.file for step in steps], record, kind, digests)
     missing, unseen = set(found.missing), {*found.missing, *found.unseen}
 
@@ -72,6 +66,25 @@ def evidence(
         }
 
     return [of(name, digest) for name, digest in zip(given, digests.tolist(), strict=True)]
+
+
+def fates_of(ledger: Ledger, numbers: list[int]) -> dict[int, list[dict[str, Any]]]:
+    """For each name's number, the files that have held it, and what became of each."""
+    fates = defaultdict(list)
+    for number, path, became, time in index.holders(ledger, numbers):
+        shown = path.removeprefix(f"{index.DECLARED}:")
+        shown = str(joined(ledger.path.parent, path)) if shown == path else shown
+        fates[number].append({"path": shown, "became": became or "pending", "time": time})
+    return fates
+
+
+def stale_files(steps: Sequence[Step], numbers: list[int]) -> dict[int, list[File]]:
+    """For each name's number, the files that hold it now, or may."""
+    files = defaultdict(list)
+    for step in steps:
+        for number in step.verdict.names if step.verdict else numbers:
+            files[number].append(step.file)
+    return files
 
 
 def _names(ledger: Ledger, record: RunRecord | None, kind: str, digests: Digests) -> dict[int, list[Name]]:

@@ -19,7 +19,9 @@ from torch_unlearn.files.tracking import update_command
 from torch_unlearn.ledger import cores, index
 from torch_unlearn.ledger.erased import Verdict, judge
 from torch_unlearn.ledger.index import DECLARED, EXPORT, FOREIGN, NETWORK, PROBE, File
+from torch_unlearn.places import is_old_version, is_remote
 
+OLD_VERSION = "is an old version that the bucket keeps. Delete it (purge does)"
 _GIVE_DATASET = (
     "Give that run its dataset, by `torch-unlearn apply` or an empty request with `build`, or delete the file."
 )
@@ -83,7 +85,7 @@ class Means:
         model: The record of a model that has been fitted anew, or is about to be if the plan `is_dry`.
         until: The last request to answer for, if that is not the latest.
         busy: The runs that another process is retraining.
-        stuck: For some runs, why their model could not be fitted anew.
+        stuck: For some runs, why their model could not be fitted anew, and for registered versions what they wait for.
         is_apply: Whether the runs' entries in the settings apply. A failure then ends in the receipt, not in an error.
     """
 
@@ -178,6 +180,9 @@ class Planner:
         step = Step(file, verdict, reason=why and f"{file} may hold an erased example: {why}. {_GIVE_DATASET}")
         if file.run in self.means.busy:
             return self._blocked(step, "another process is retraining its run. Then run: torch-unlearn apply")
+        if version := self.found.version_with(file):
+            advice = self.means.stuck.get(str(version), "`torch-unlearn apply` renews it, or says why not.")
+            return self._blocked(step, f"is registered as {version}. {advice}")
         if step.is_stale and any(map(file.path.is_relative_to, self.originals)):
             return self._blocked(step, "is the original of this copy, and was left as it is. Run: torch-unlearn apply")
         renewed = self._renewed(step, self.wanted[file.run]) if self._is_outdated(file) else step
@@ -201,7 +206,7 @@ class Planner:
         source = self.source(file.run, generation, file.is_top_k)
         if file.kind == FOREIGN or (file.kind == EXPORT and _is_altered(self.found, file)):
             why = "another program wrote it or keeps it. Make it again from the new model, or delete it (purge does)"
-            return self._blocked(step, why)
+            return self._blocked(step, OLD_VERSION if is_old_version(file.path) else why)
         if (which := _weights_in(file)) == OTHER and file.path != self.means.named:
             why = "its weights were changed after the fit. Make it again from the new model, or delete it (purge does)"
             return self._blocked(step, why)
@@ -242,6 +247,8 @@ class Planner:
         untrack, why = f"torch-unlearn untrack {shlex.quote(str(file))}", "cannot be read by this user. Allow that"
         if file.kind == DECLARED:
             why = f"lies out of reach. Replace or delete it, and then run: {untrack}"
+        elif is_remote(file.path) and not self.found.tracked[file] and file not in self.found.missing:
+            why = "cannot be reached from here. Run torch-unlearn apply where it can"
         elif self.found.tracked[file] is not None:
             why = f"is not here. Run torch-unlearn apply where it is or, if it is deleted: {untrack}"
         return self._blocked(Step(file, self.verdict(file.core)), why)

@@ -103,14 +103,14 @@ def _check_references(texts: Iterable[object], request: Request) -> None:
                 f"The reference is {text!r:.60}. Nothing was changed: give a line of text of at most "
                 f"{_LONGEST_REFERENCE} characters, such as 'TICKET-17'."
             )
-        if not names.isdisjoint(_runs_of_words(text.casefold())):
+        if not names.isdisjoint(runs_of_words(text.casefold())):
             raise UnlearningError(
                 f"The reference {text!r} holds a name that is to be erased, and the ledger keeps references in "
                 "clear. Nothing was changed: use a ticket number."
             )
 
 
-def _runs_of_words(text: str) -> Iterator[str]:
+def runs_of_words(text: str) -> Iterator[str]:
     """Each part of a text that cuts no word in two."""
     cuts = [0, *accumulate(map(len, re.findall(r"[^\W_]+|.", text)))]
     return (text[start:end] for start, end in combinations(cuts, 2))

@@ -15,6 +15,7 @@ from torch_unlearn.files.search import Search
 from torch_unlearn.ledger import cores, index
 from torch_unlearn.ledger.erased import Hit, Ids, compare
 from torch_unlearn.ledger.ledger import Ledger, clock
+from torch_unlearn.places import is_remote, joined
 from torch_unlearn.requests.plan import Action, Plan, Step
 from torch_unlearn.requests.recording import Recorded
 
@@ -61,7 +62,9 @@ def add_files(receipt: Receipt, plan: Plan, found: Search) -> None:
     receipt.skipped = [str(step.file) for step in plan.missing if step.concerns(receipt.request)]
     reasons = [step.reason for step in plan.steps if step.reason and step.blocks(receipt.request)]
     remedy = "It may hold an erased example. Make it readable, delete it, or name it under `skip` in pyproject.toml."
-    reasons += [f"{cause} {remedy}" for cause in found.unreadable.values() if found.ledger.has_erasures()]
+    for place, cause in found.unreadable.items() if found.ledger.has_erasures() else ():
+        # What lies afar is most likely down for a while.
+        reasons.append(cause if place in found.stores.denied or is_remote(place) else f"{cause} {remedy}")
     if receipt.failure and not any(receipt.failure in reason for reason in reasons):
         reasons.append(f"The model was not retrained. {receipt.failure}")
     receipt.pending = list(dict.fromkeys([*receipt.pending, *reasons]))
@@ -86,13 +89,18 @@ def settle(found: Search, plan: Plan, receipt: Receipt) -> None:
     """Enter what became of the files that held someone, each at its own time, and which requests are done."""
     ledger, held = found.ledger, _held(found.ledger, plan.having(Action.KEEP))
     deleted = {index.stored_name(ledger, step.file) for step in plan.having(Action.DELETE)}
+
+    @cache
+    def written(path: str) -> str | None:
+        place = joined(ledger.path.parent, path)
+        return clock(place.stat().st_mtime or None) if place.exists() else None
+
     rows = []
     for (name, path), request in index.waiting_holders(ledger).items():
-        place = index.joined(ledger.path.parent, path)
         if request > plan.until or (name, path) in held:
             continue
-        if place.exists():
-            rows.append((name, path, "replaced", clock(place.stat().st_mtime)))
+        if time := written(path):
+            rows.append((name, path, "replaced", time))
         else:
             is_declared = path.startswith(f"{index.DECLARED}:")
             rows.append(

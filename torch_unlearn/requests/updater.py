@@ -1,22 +1,28 @@
 """Carrying out a plan's steps on the files."""
 
 import dataclasses
+from pathlib import Path
 from typing import Any
 
-from torch_unlearn.errors import UnlearningError, explain
+from torch_unlearn.errors import StorageError, UnlearningError, explain
 from torch_unlearn.files import checkpoints, disk, tracking
 from torch_unlearn.files.checkpoints import Model, head_state
 from torch_unlearn.files.exports import Graph, Inputs, write_export
 from torch_unlearn.files.headers import read_header
 from torch_unlearn.files.record import BEST, LAST
-from torch_unlearn.files.search import Search
+from torch_unlearn.files.search import Search, foreign_signature
 from torch_unlearn.ledger import index
-from torch_unlearn.ledger.index import EXPORT
-from torch_unlearn.requests.plan import Action, Means, Plan, Step
+from torch_unlearn.ledger.index import EXPORT, FOREIGN
+from torch_unlearn.places import Remote
+from torch_unlearn.requests.plan import OLD_VERSION, Action, Means, Plan, Step
 from torch_unlearn.requests.probe import ProbeLearner, with_new_head
 from torch_unlearn.requests.protocols import Learner
 
 _TRAINING_STATE = ("callbacks", "optimizer_states", "lr_schedulers")
+
+
+def _version_of(path: Any) -> Any:
+    return path.version() if isinstance(path, Remote) and path.exists() else None
 
 
 class Updater:
@@ -39,18 +45,34 @@ class Updater:
         steps, failures = [], {}
         # Exports are made from checkpoints, and nothing is deleted before its successor stands.
         for step in sorted(plan.steps, key=lambda step: (step.action is Action.DELETE, not step.file.is_checkpoint)):
+            kept = step.action is not Action.KEEP and _version_of(step.file.path)
             try:
                 self._take(step)
             except Exception as error:
                 why = f"{step.file} could not be brought up to date. {explain(error)}"
                 step = Step(step.file, step.verdict, reason=why)
-                if step.file.kind == EXPORT and isinstance(error, UnlearningError) and self.means.purge:
+                if step.file.kind == EXPORT and type(error) is UnlearningError and self.means.purge:
                     self._take(step := Step(step.file, step.verdict, Action.DELETE))
                 else:
                     failures[step.file.run] = UnlearningError(why)
             steps.append(step)
+            if kept and step.state != "clean" and kept != _version_of(step.file.path) and kept.exists():
+                steps.append(self._of_old_version(step, kept))
         went = dataclasses.replace(plan, steps=tuple(steps), unfinished=plan.unfinished.union(failures))
         return went, list(failures.values())
+
+    def _of_old_version(self, step: Step, path: Path) -> Step:
+        """The step for what a bucket has kept of a file that has just been replaced or deleted."""
+        old = dataclasses.replace(step.file, path=path, signature=foreign_signature(path), kind=FOREIGN, is_copy=True)
+        index.track(self.ledger, old)
+        reason = f"{old} holds an erased example, and {OLD_VERSION}"
+        if self.means.purge and step.is_stale:
+            try:
+                self._take(deletion := Step(old, step.verdict, Action.DELETE))
+                return deletion
+            except StorageError as error:
+                reason = f"{reason}. {error}"
+        return Step(old, step.verdict, reason=reason)
 
     def _take(self, step: Step) -> None:
         if step.action is not Action.KEEP:

@@ -31,6 +31,8 @@ class RandomFeatures:
     W holds nothing of the data, so a request subtracts integer sums as it does under `Ridge`, and an export holds no
     row. The penalty follows from the core. A request inside the core takes time cubic in `width`.
 
+    In an export, with W = `projection` / 32, the scores are [|uW| · √(2 / width), u, log₂ ‖x‖] @ `weight`ᵀ + `bias`.
+
     Args:
         width: The number of columns of W.
         seed: Seeds W.

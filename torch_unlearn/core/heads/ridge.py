@@ -21,6 +21,11 @@ Weights = tuple[Tensor, Tensor]
 class Ridge:
     """Ridge regression on one-hot labels, the default head. Its penalty follows from the core.
 
+    It regresses on a row's direction and on log₂ ‖x‖ / 16, with a free intercept. The penalty is
+    tr(C) · clip(tr(C)² / (20 tr(C²)), 1/4, 4), where C is the covariance of the core's rows. The scores are 92% a
+    linear discriminant of the ridge scores, whose class means do not move when a class is thinned out. Probabilities
+    use a temperature that is fitted to leave-one-out scores.
+
     Example:
         >>> clf = CoreSetClassifier(GeneralBBQ(oracle=KernelRidge()), head=Ridge())  # the kernel only selects
     """

@@ -49,6 +49,12 @@ class GeneralBBQ(BySubject):
 
     Where examples have several labels, no oracle is asked: the stages draw examples with rare labels more often.
 
+    This is a variant of the sampler of Gentile, Wang and Zhang (2022). A core that sizes itself starts with about 300
+    examples. A close call is a queried example whose label was one of the oracle's top two just before. The core stops
+    once the first guess has won the share `confidence` of the last 400 or more, and 55% of all the latest queries.
+    With a budget, and half a million or more classes times features, each stage measures only a part of the examples,
+    by a hash of their ids.
+
     Args:
         budget: The most examples in the core: a float is a share of the dataset, rounded up, and an int is a count.
             By default the core sizes itself or, with `subjects`, holds half of what that many average subjects own.
