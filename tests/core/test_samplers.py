@@ -20,7 +20,8 @@ from torch_unlearn import (
     check_sampler,
 )
 from torch_unlearn.core import fixed
-from torch_unlearn.core.samplers import stages
+from torch_unlearn.core.inputs import make_pool
+from torch_unlearn.core.samplers import rankers, stages
 
 
 def accuracy(sampler, features, labels, split):
@@ -203,3 +204,17 @@ def test_unused_means_unused_where_examples_take_turns(monkeypatch):
     core = CoreSetClassifier(GeneralBBQ(90)).fit(features, labels).queried_ids
     for kept in (core, sorted({*core, *range(0, 900, 3)})):
         assert CoreSetClassifier(GeneralBBQ(90)).fit(features[kept], labels[kept], kept).queried_ids == core != whole
+
+
+def test_the_number_of_threads_changes_no_margin_among_wide_features():
+    """Ranks share a machine's threads, so the core would otherwise depend on their number."""
+    case, margins = make_case(600, width=1300), []
+    pool, _ = make_pool(case.features, case.labels, None, None, torch.device("cpu"))
+    try:
+        for threads in (2, 1):
+            torch.set_num_threads(threads)
+            (ranker := rankers.RidgeRanker(pool)).learn(torch.arange(300))
+            margins.append(ranker.margins(torch.arange(600)))
+    finally:
+        torch.set_num_threads(1)
+    torch.testing.assert_close(*margins, rtol=0, atol=1e-9)

@@ -121,7 +121,6 @@ def whitener(solution: Solution) -> Tensor:
     size = len(solution.factor)
     matrix = solution.factor.new_zeros(size + 1, size + 1)
     _invert(solution.factor, matrix[:-1, :-1])
-    matrix = matrix.double()
     matrix[-1, :-1] = (-solution.mean / ONE) @ matrix[:-1, :-1]
     matrix[-1, -1] = solution.count**-0.5 / ONE
     return matrix

@@ -20,8 +20,6 @@ from torch_unlearn.core.pool import BATCH, Pool, seating
 from torch_unlearn.errors import UnlearningError
 
 _SLACK = 1.001
-# With more features than this, factoring is most of a stage's work, and is done in float32 where that is safe.
-_WIDE = 1200
 # With several labels an example, a core that sizes itself stops when half of its labels have this many examples.
 ENOUGH_EXAMPLES = 500
 
@@ -52,7 +50,8 @@ class RidgeRanker:
     def learn(self, positions: Tensor) -> None:
         rows = self.pool.take(positions)
         self.statistics.add(rows, self.pool.labels[positions])
-        solution = regression.solve(self.statistics, quick=rows.shape[1] > _WIDE)
+        # In float32 the rounding of the factor, which depends on the number of threads, would change the core.
+        solution = regression.solve(self.statistics)
         weight = torch.cat((solution.weight, solution.bias[None] / fixed.ONE))
         self.weight, self.weight_unit = fixed.to_grid(weight.T.contiguous(), 30)
         self.whitener, self.whitener_unit = fixed.to_grid(regression.whitener(solution), 30)
